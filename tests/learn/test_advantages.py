@@ -1,0 +1,245 @@
+import itertools
+import math
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tensordict import TensorDict
+
+from marl_envs.learn import gae, split_chunks, split_episodes
+
+
+def row(reward=0.0, *, mask=True, next_mask=None, end="", dead=False, init=False, back=False, value=0.0, after=0.0):
+    """One agent's frame. `end` holds "term", "trunc" or both."""
+    return {
+        "mask": mask,
+        "done": [dead],
+        "is_init": [init],
+        "state_value": [value],
+        ("next", "mask"): not end if next_mask is None else next_mask,
+        ("next", "reward"): [reward],
+        ("next", "done"): [bool(end)],
+        ("next", "terminated"): ["term" in end],
+        ("next", "is_init"): [back],
+        ("next", "state_value"): [after],
+    }
+
+
+def as_batch(agents, envs=(), group=("agents",)):
+    """Lay out the agents' lists of rows, env by env, as a batch `[*envs, T]`."""
+    steps, n = len(agents[0]), len(agents) // math.prod(envs)
+    now, after = TensorDict(batch_size=[*envs, steps, n]), TensorDict(batch_size=[*envs, steps, n])
+    for key in agents[0][0]:
+        leaf = torch.tensor([[frame[key] for frame in rows] for rows in agents])
+        leaf = leaf.reshape(*envs, n, *leaf.shape[1:]).transpose(len(envs), len(envs) + 1)
+        (now if isinstance(key, str) else after)[key if isinstance(key, str) else key[1]] = leaf
+    return TensorDict({group: now, ("next", *group): after}, batch_size=[*envs, steps])
+
+
+def results(rows, gamma=0.5, lmbda=1.0):
+    agents = gae(as_batch([rows]), "agents", gamma=gamma, lmbda=lmbda)["agents"]
+    return agents["advantage"].flatten().tolist(), agents["value_target"].flatten().tolist()
+
+
+def test_the_loser_of_tic_tac_toe_is_charged_on_its_own_moves():
+    def player(seat, payout):
+        rows = [row(mask=t % 2 == seat, next_mask=t % 2 != seat) for t in range(4)]
+        return [*rows, row(payout, mask=seat == 0, end="term")]
+
+    agents = gae(as_batch([player(0, 1.0), player(1, -1.0)]), "agents", gamma=0.9, lmbda=1.0)["agents"]
+    assert agents["advantage"][:, 0, 0].tolist() == pytest.approx([0.81, 0, 0.9, 0, 1])
+    assert agents["advantage"][:, 1, 0].tolist() == pytest.approx([0, -0.9, 0, -1, 0])
+    assert agents["value_target"][:, 1, 0].tolist() == pytest.approx([-0.81, -0.9, -0.9, -1, -1])
+
+
+@pytest.mark.parametrize(("end", "target"), [("term", 1), ("trunc", 5), ("term trunc", 1)])
+def test_only_a_pure_truncation_bootstraps_and_no_end_is_crossed(end, target):
+    assert results([row(1.0, end=end, after=8.0), row(100.0, init=True)])[1] == [target, 100]
+
+
+def test_a_perfect_critic_gives_the_same_targets_wherever_the_batch_ends():
+    moves, rewards = [True, False, False, True, True, False, False], [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0]
+    returns = [39.0, 38.0, 36.0, 64.0, 112.0, 96.0, 64.0]
+    rows = [row(rewards[t], mask=moves[t], next_mask=moves[t + 1], after=returns[t + 1]) for t in range(6)]
+    rows.append(row(64.0, mask=False, end="term"))
+    for steps in range(1, 8):
+        assert results(rows[:steps], lmbda=0.25)[1] == returns[:steps]
+
+
+def test_nothing_is_read_from_a_dead_agent_and_its_next_life_is_its_own():
+    nan = math.nan
+    rows = [
+        row(1.0, end="term", after=nan),
+        row(nan, mask=False, dead=True, end="term", value=nan, after=nan),
+        row(mask=False, dead=True, back=True, value=nan, after=7.0),
+        row(3.0, init=True, value=7.0, after=2.0),
+    ]
+    assert results(rows) == ([1, 0, 0, -3], [1, 0, 0, 4])
+
+
+def test_a_reset_that_no_flag_announced_is_not_crossed():
+    assert results([row(1.0, after=4.0), row(100.0, init=True)])[1] == [3, 100]
+    assert results([row(1.0, back=True, after=4.0), row(100.0, init=True)])[1] == [1, 100]
+    batch = as_batch([[row(1.0, after=4.0), row(100.0)]])
+    batch["collector", "traj_ids"] = torch.tensor([3, 9])
+    assert gae(batch, "agents", gamma=0.5)["agents", "value_target"].flatten().tolist() == [3, 100]
+
+
+def random_life(rng, steps, gamma, lmbda):
+    """Invent one agent's rows from a list of whole lives, and work out each life's targets by the definition."""
+    rows, targets = [], []
+    while len(rows) < steps:
+        length, end = rng.randint(1, 7), rng.choice(["term", "trunc", "term trunc"])
+        if length > steps - len(rows):
+            length, end = steps - len(rows), ""
+        activity, joins = rng.choice([1.0, 0.5, 0.2]), rng.choice([0, 0, 2])
+        moves = [t >= joins and rng.random() < activity for t in range(length + 1)]
+        moves[-1] &= not end
+        rewards, values = ([rng.uniform(-2, 2) for _ in range(length + 1)] for _ in range(2))
+        for t in range(length):
+            flags = {"mask": moves[t], "next_mask": moves[t + 1], "end": end * (t == length - 1), "init": t == 0}
+            rows.append(row(rewards[t], value=values[t], after=values[t + 1], **flags))
+            # The lambda-return is the weighted mean of the k-move returns, the longest taking the remaining weight.
+            stops = [s for s in range(t + 1, length) if moves[s]] + [length]
+            returns = []
+            for k, stop in enumerate(stops):
+                paid = sum(gamma ** sum(moves[t + 1 : s + 1]) * rewards[s] for s in range(t, stop))
+                still_waiting = not moves[stop] and not end
+                last = 0 if stop == length and "term" in end else values[stop]
+                returns.append(paid + gamma ** (k + 1 - still_waiting) * last)
+            weights = [(1 - lmbda) * lmbda**k for k in range(len(stops) - 1)] + [lmbda ** (len(stops) - 1)]
+            targets.append(sum(w * g for w, g in zip(weights, returns, strict=True)))
+        dead, comes_back = rng.choice([0, 0, 1, 3]), rng.random() < 0.5
+        for t in range(dead):
+            back = comes_back and t == dead - 1
+            rows.append(row(mask=False, dead=True, end="" if back else end, back=back, value=9.0, after=9.0))
+            targets.append(0.0)
+    return rows[:steps], targets[:steps]
+
+
+@settings(max_examples=150, deadline=None)
+@given(
+    seed=st.integers(0, 2**32),
+    envs=st.sampled_from([(), (1,), (3,), (2, 2)]),
+    n=st.integers(1, 3),
+    steps=st.integers(1, 14),
+    gamma=st.floats(0, 1),
+    lmbda=st.floats(0, 1),
+    group=st.sampled_from([("agents",), ("red", "scouts")]),
+)
+def test_agrees_with_the_definition(seed, envs, n, steps, gamma, lmbda, group):
+    rng = random.Random(seed)
+    agents, targets = zip(*(random_life(rng, steps, gamma, lmbda) for _ in range(math.prod(envs) * n)), strict=True)
+    batch = as_batch(agents, envs, group)
+    before = batch.clone()
+    out = gae(batch, group, gamma=gamma, lmbda=lmbda)[group]
+    expected = torch.tensor(targets, dtype=torch.float32).reshape(*envs, n, steps).transpose(-1, -2).unsqueeze(-1)
+    torch.testing.assert_close(out["value_target"], expected, atol=1e-4, rtol=0)
+    advantage = (expected - out["state_value"]) * out["mask"].unsqueeze(-1)
+    torch.testing.assert_close(out["advantage"], advantage, atol=1e-4, rtol=0)
+    assert (batch.exclude((*group, "advantage"), (*group, "value_target")) == before).all()
+
+
+def single_agent(shape=(4, 30)):
+    rng = torch.Generator().manual_seed(0)
+    value, after, reward = torch.randn(3, *shape, 1, generator=rng)
+    terminated, truncated = torch.rand(2, *shape, 1, generator=rng) < 0.1
+    done = terminated | truncated
+    after[..., :-1, :] = torch.where(done[..., :-1, :], after[..., :-1, :], value[..., 1:, :])
+    following = {"state_value": after, "reward": reward, "done": done, "terminated": terminated}
+    return TensorDict({"state_value": value, "next": following}, batch_size=shape)
+
+
+@pytest.mark.parametrize("agents", [None, 3])
+def test_agrees_with_torchrl_where_nobody_dies_or_waits(agents):
+    from torchrl.objectives.value import GAE
+
+    batch, group = single_agent(), ()
+    theirs = GAE(gamma=0.9, lmbda=0.8, value_network=None)
+    if agents:
+        group, stacked = ("agents",), single_agent((4, agents, 30)).transpose(1, 2).contiguous()
+        batch = TensorDict({group: stacked.exclude("next"), "next": {group: stacked["next"]}}, batch_size=[4, 30])
+        names = ["reward", "done", "terminated", "advantage", "value_target"]
+        theirs.set_keys(value=(*group, "state_value"), **{name: (*group, name) for name in names})
+    expected, got = theirs(batch.clone()), gae(batch, group, gamma=0.9, lmbda=0.8)
+    for name in ("advantage", "value_target"):
+        torch.testing.assert_close(got[*group, name], expected[*group, name])
+
+
+def test_padded_episodes_get_the_targets_of_the_batch_they_came_from():
+    batch = single_agent()
+    episodes = gae(split_episodes(batch))
+    real = episodes["collector", "mask"]
+    torch.testing.assert_close(episodes["value_target"][real], gae(batch.clone())["value_target"].flatten(0, 1))
+    assert not episodes["value_target"][~real].any()
+    padded = gae(split_chunks(batch, 32))
+    torch.testing.assert_close(padded["advantage"][:, :30], gae(batch)["advantage"])
+
+
+def test_the_reward_comes_from_the_nearest_level_and_skips_the_dead():
+    group = ("red", "scouts")
+    # As many envs as steps as agents, so that a swapped axis would go unrefused.
+    agents = [[row(), row()], [row(end="term"), row(mask=False, dead=True, end="term")]] * 2
+    batch = as_batch(agents, (2,), group).exclude(("next", *group, "reward"))
+    batch["next", "reward"] = torch.tensor([[1.0, 2.0], [4.0, 8.0]]).unsqueeze(-1)
+    expected = torch.tensor([[[2.0, 1], [2, 0]], [[8, 4], [8, 0]]]).unsqueeze(-1)
+    assert torch.equal(gae(batch, group, gamma=0.5, lmbda=1)[*group, "value_target"], expected)
+    batch["next", "red", "reward"] = -batch["next", "reward"]
+    assert torch.equal(gae(batch, group, gamma=0.5, lmbda=1)[*group, "value_target"], -expected)
+
+
+def test_an_end_above_counts_for_agents_with_no_cause_of_their_own():
+    batch = as_batch([[row(1.0, after=8.0), row(9.0)], [row(1.0, end="trunc", after=8.0), row(9.0)]])
+    batch["next", "done"] = batch["next", "terminated"] = torch.tensor([[True], [False]])
+    assert gae(batch, "agents", gamma=0.5)["agents", "value_target"][0].flatten().tolist() == [1, 5]
+
+
+def test_results_carry_no_gradient_and_keep_double_precision():
+    batch = single_agent().apply(lambda leaf: leaf.double().requires_grad_() if leaf.is_floating_point() else leaf)
+    advantage = gae(batch)["advantage"]
+    assert advantage.dtype == torch.float64 and not advantage.requires_grad
+
+
+@pytest.mark.parametrize(
+    "key", [("agents", "state_value")] + [("next", "agents", k) for k in ("state_value", "reward", "done", "mask")]
+)
+def test_a_missing_key_is_named(key):
+    with pytest.raises(KeyError) as error:
+        gae(as_batch([[row()]]).exclude(key), "agents")
+    assert str(key) in str(error.value)
+
+
+def test_done_alone_is_not_enough():
+    with pytest.raises(KeyError, match="terminated.*time limit"):
+        gae(single_agent().exclude(("next", "terminated")))
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        *itertools.product(["agents"], ["state_value", "done", "is_init", "mask"]),
+        *itertools.product(["next"], ["agents"], ["state_value", "reward", "done", "terminated", "mask"]),
+    ],
+)
+def test_a_shape_that_would_broadcast_is_refused(key):
+    batch = as_batch([[row(), row()]] * 4, (2,))
+    batch[key] = batch[key].unsqueeze(-1) if key[-1] == "mask" else batch[key].squeeze(-1)
+    with pytest.raises(ValueError, match=f"{key[-1]}'.* must have shape"):
+        gae(batch, "agents")
+
+
+def test_other_bad_input_is_refused():
+    batch = as_batch([[row(), row()]] * 2, (2,))
+    with pytest.raises(KeyError, match="no group.*'agents'"):
+        gae(batch, "agent")
+    with pytest.raises(ValueError, match="lmbda must lie between 0 and 1, got 95"):
+        gae(batch, "agents", lmbda=95)
+    with pytest.raises(ValueError, match="time last"):
+        gae(batch.clone().refine_names("time", None), "agents")
+    with pytest.raises(ValueError, match="time last"):
+        gae(batch[0, 0], "agents")
+    batch["agents", "mask"] = batch["agents", "mask"].float()
+    with pytest.raises(TypeError, match="must be bool"):
+        gae(batch, "agents")
