@@ -1,0 +1,23 @@
+"""Supervised worker processes and the memory they share, under `ParallelEnv` and the multi-process collectors.
+
+Nothing here knows about envs. `WorkerPool` is the way in. Inside a worker, `progress` and `heartbeat` tell the parent
+where the work has got to. Only the two errors are public, through `marl_envs`.
+"""
+
+from marl_envs.workers.cores import usable_cores
+from marl_envs.workers.errors import WorkerError, WorkerTimeoutError
+from marl_envs.workers.launch import start_methods
+from marl_envs.workers.memory import SharedTensors
+from marl_envs.workers.pool import WorkerPool
+from marl_envs.workers.serve import heartbeat, progress
+
+__all__ = [
+    "SharedTensors",
+    "WorkerError",
+    "WorkerPool",
+    "WorkerTimeoutError",
+    "heartbeat",
+    "progress",
+    "start_methods",
+    "usable_cores",
+]

@@ -1,0 +1,162 @@
+"""A process that has imported torch and done nothing with it, from which workers are forked in milliseconds.
+
+It is started on first use and ends with its parent. multiprocessing's own would import the user's script into every
+worker, and what it preloads is a setting of the whole program.
+"""
+
+import atexit
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import socket
+import struct
+import subprocess
+import threading
+from typing import NoReturn
+
+from marl_envs.workers import serve
+from marl_envs.workers.channel import private, readable, socket_pair
+from marl_envs.workers.errors import WorkerError
+from marl_envs.workers.interpreter import run_main
+from marl_envs.workers.lifeline import kill_group
+
+# Each worker has a socket on which the server reports two numbers: its process id, and later its exit code.
+_NUMBER = struct.Struct("<q")
+
+
+class ServedProcess:
+    """A worker forked by the server."""
+
+    def __init__(self, connection: socket.socket, lifeline: socket.socket) -> None:
+        self._code: int | None = None
+        self._reports, theirs = socket_pair()
+        try:
+            with theirs:
+                _client.request([theirs.fileno(), connection.fileno(), lifeline.fileno(), 1, 2])
+            pid = self._read()
+            if pid is None:
+                raise WorkerError(
+                    "The fork server ended before it could start a worker; its error, if any, is on stderr. "
+                    'start_method="spawn" does without it.'
+                )
+        except BaseException:
+            self._reports.close()
+            raise
+        self.pid = pid
+
+    def poll(self) -> int | None:
+        """Return the exit code, as `subprocess` gives it. It stays None if the server has been killed."""
+        if self._reports.fileno() >= 0 and readable([self._reports], 0):
+            self._code = self._read()
+            self._reports.close()
+        return self._code
+
+    def kill(self) -> None:
+        if self.poll() is None:
+            kill_group(self.pid)
+
+    def _read(self) -> int | None:
+        data = self._reports.recv(_NUMBER.size, socket.MSG_WAITALL)
+        return _NUMBER.unpack(data)[0] if data else None
+
+
+class _Client:
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def request(self, descriptors: list[int]) -> None:
+        with self._lock:
+            if self._server is None or readable([self._server[1]], 0):
+                self.stop()
+                ours, theirs = socket_pair()
+                with theirs:
+                    self._server = run_main(__name__, theirs), ours
+            socket.send_fds(self._server[1], [b"\0"], descriptors)
+
+    def stop(self) -> None:
+        if self._server is not None:
+            (process, requests), self._server = self._server, None
+            requests.close()
+            try:
+                process.wait(1)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+    def abandon(self) -> None:
+        """In a forked child: the server is the parent's, and `Popen` must not warn that it still runs."""
+        if self._server is not None:
+            self._server[0].returncode = 0
+        self.forget()
+
+
+_client = _Client()
+atexit.register(_client.stop)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_client.abandon)
+
+
+def main(descriptor: int) -> NoReturn:
+    """Fork a worker for each request, report each one's exit, and take them all along when the parent goes."""
+    requests = private(socket.socket(fileno=descriptor))
+    woken, waker = map(private, socket.socketpair())
+    waker.setblocking(False)
+    signal.set_wakeup_fd(waker.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.signal(signal.SIGINT, lambda *_: None)
+    importlib.import_module("tensordict")
+    gc.freeze()  # The workers' collections would otherwise walk, and so copy, every page of the imports.
+    workers: dict[int, socket.socket] = {}
+    while True:
+        ready = readable([requests, woken], 3600)
+        if woken.fileno() in ready:
+            woken.recv(4096)
+            _reap(workers)
+        if requests.fileno() in ready:
+            message, descriptors, *_ = socket.recv_fds(requests, 1, 5)
+            if not message:
+                break
+            _fork(workers, *descriptors)
+    for pid in workers:
+        kill_group(pid)
+    for pid in workers:
+        os.waitpid(pid, 0)
+    os._exit(0)
+
+
+def _fork(
+    workers: dict[int, socket.socket], report: int, connection: int, lifeline: int, stdout: int, stderr: int
+) -> None:
+    reports = private(socket.socket(fileno=report))
+    pid = os.fork()
+    if pid == 0:
+        for source, target in ((stdout, 1), (stderr, 2)):
+            os.dup2(source, target)
+            os.close(source)
+        serve.main(connection, lifeline)
+    with contextlib.suppress(OSError):
+        os.setpgid(pid, pid)  # The worker does so too; whichever comes first, the group exists before it is killed.
+    for descriptor in (connection, lifeline, stdout, stderr):
+        os.close(descriptor)
+    workers[pid] = reports
+    _report(reports, pid)
+
+
+def _reap(workers: dict[int, socket.socket]) -> None:
+    for pid in list(workers):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            kill_group(pid)
+            with workers.pop(pid) as reports:
+                _report(reports, os.waitstatus_to_exitcode(status))
+
+
+def _report(reports: socket.socket, number: int) -> None:
+    with contextlib.suppress(OSError):
+        reports.sendall(_NUMBER.pack(number))

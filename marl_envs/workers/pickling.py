@@ -1,0 +1,86 @@
+"""Values on their way between two processes: cloudpickle, plus shared memory and classes that keep their identity."""
+
+import io
+import marshal
+import pickle
+from collections.abc import Sequence
+from types import CodeType
+from typing import Any, NoReturn
+
+import cloudpickle
+
+from marl_envs.workers.memory import SharedTensors
+
+
+class Codec:
+    """One end of a conversation.
+
+    A class from a script or a notebook travels by value. When one comes back, in an exception or an attribute,
+    cloudpickle would overwrite the original's methods with copies cut off from the script's globals. So each end
+    remembers which classes are the other's, and sends those back as a reference.
+    """
+
+    def __init__(self) -> None:
+        self.ours: dict[int, type] = {}
+        self.theirs: dict[type, int] = {}
+
+    def dumps(self, value: Any) -> tuple[bytes, list[int]]:
+        """Return the pickle, and the descriptors of the shared memory in it, which must be sent along."""
+        file = io.BytesIO()
+        pickler = _Pickler(file, self)
+        pickler.dump(value)
+        pickler.dump(pickler.by_value)
+        self.ours.update(pickler.by_value)
+        return file.getvalue(), pickler.descriptors
+
+    def loads(self, data: bytes | bytearray, descriptors: Sequence[int] = ()) -> Any:
+        unpickler = _Unpickler(io.BytesIO(data), self, descriptors)
+        value = unpickler.load()
+        self.theirs.update({cls: number for number, cls in unpickler.load().items()})
+        return value
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, codec: Codec) -> None:
+        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
+        self.codec = codec
+        self.by_value: dict[int, type] = {}
+        self.descriptors: list[int] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, SharedTensors):
+            if isinstance(value.handle, str):
+                return SharedTensors, (value.layout, value.handle)
+            self.descriptors.append(value.handle)
+            return _shared_tensors, (value.layout, len(self.descriptors) - 1)
+        if isinstance(value, CodeType):  # cloudpickle drops the file name, and tracebacks need it.
+            return marshal.loads, (marshal.dumps(value),)
+        if not isinstance(value, type):
+            return super().reducer_override(value)
+        if value in self.codec.theirs:
+            return _own_class, (self.codec.theirs[value],)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented:
+            self.by_value[id(value)] = value
+        return reduced
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, codec: Codec, descriptors: Sequence[int]) -> None:
+        super().__init__(file)
+        self.bound = {
+            "_own_class": codec.ours.__getitem__,
+            "_shared_tensors": lambda layout, position: SharedTensors(layout, descriptors[position]),
+        }
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self.bound[name] if module == __name__ else super().find_class(module, name)
+
+
+# These two only lend a pickle their names: `_Unpickler` binds them to the message that it is reading.
+def _own_class(number: int) -> NoReturn:
+    raise pickle.UnpicklingError("Only a Codec can load this pickle")
+
+
+def _shared_tensors(layout: Any, position: int) -> NoReturn:
+    raise pickle.UnpicklingError("Only a Codec can load this pickle")

@@ -1,0 +1,243 @@
+"""A set of worker processes that cannot hang their owner or outlive it."""
+
+import math
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
+from typing import Any, Self
+
+from marl_envs.workers.channel import Kind
+from marl_envs.workers.errors import WorkerError
+from marl_envs.workers.launch import start_methods
+from marl_envs.workers.worker import Worker, listen
+
+DEFAULT_TIMEOUT = 120.0
+START_TIMEOUT = 600.0
+# A worker is given up when it has been lost more often than this within `_RESTART_WINDOW`, not counting its hangs.
+MAX_RESTARTS = 5
+_RESTART_WINDOW = 600.0
+_CLOSE_GRACE = 2.0
+# After an exception the others get this long to finish, so that which of several is raised does not hang on a race.
+_EXCEPTION_GRACE = 0.3
+
+
+class WorkerPool:
+    """One process for each builder. It calls the builder, keeps the object, and runs that object's methods on request.
+
+    Builders, arguments and answers are cloudpickled, and may hold `SharedTensors`. A request without arguments and an
+    answer of None involve no pickle. A worker's warnings are raised here, once for the pool, and its exception is
+    raised here as itself, after which the worker serves on. A worker that dies, or is silent for `timeout` seconds
+    (see `heartbeat`), is a `WorkerError` for every request until it is replaced. Closing calls the objects' `close`.
+
+    `labels` say what each worker holds, for errors: "envs 4 to 7". Use a pool from one thread at a time.
+
+    >>> with WorkerPool([lambda: [3, 1, 2], lambda: [5, 4]]) as pool:
+    ...     pool.call("sort")
+    ...     pool.send(1, "pop", 0)
+    ...     index = pool.ready()
+    ...     index, pool.result(index)
+    [None, None]
+    (1, 4)
+    """
+
+    def __init__(
+        self,
+        builders: Sequence[Callable[[], Any]],
+        *,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        start_method: str | None = None,
+        labels: Sequence[str] | None = None,
+    ) -> None:
+        if timeout is not None and (isinstance(timeout, bool) or not isinstance(timeout, Real) or not timeout > 0):
+            raise ValueError(f"timeout must be a positive number of seconds, or None for no limit; got {timeout!r}.")
+        if start_method is not None and start_method not in start_methods():
+            raise ValueError(f"start_method must be one of {start_methods()} on this platform; got {start_method!r}.")
+        self.timeout = math.inf if timeout is None else float(timeout)
+        self.start_method = start_method or start_methods()[0]
+        self._builders = list(builders)
+        self._losses: list[list[float]] = [[] for _ in builders]
+        self._warned: set[tuple[str, str, int]] = set()
+        self._workers: list[Worker] = []
+        self._finalizer = weakref.finalize(self, _close, self._workers, os.getpid())
+        try:
+            for index in range(len(builders)):
+                name = f"Worker {index} ({labels[index]})" if labels else f"Worker {index}"
+                self._workers.append(Worker(name, self.start_method))
+            for worker, builder in zip(self._workers, builders, strict=True):
+                worker.build(builder, START_TIMEOUT)
+            self.gather()
+        except BaseException:
+            self._finalizer()
+            raise
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    @property
+    def pids(self) -> list[int]:
+        return [worker.process.pid for worker in self._workers]
+
+    @property
+    def closed(self) -> bool:
+        return not self._finalizer.alive
+
+    def send(self, index: int, method: str, /, *args: Any, **kwargs: Any) -> None:
+        """Ask a worker to run a method, and return at once. An earlier request still open is first `settle`d."""
+        worker = self._workers[index]
+        if worker.asked_at is not None:
+            self.settle([index])
+        if args or kwargs:
+            worker.ask(Kind.CALL, self.timeout, *worker.codec.dumps((method, args, kwargs)))
+        else:
+            worker.ask(Kind.COMMAND, self.timeout, method.encode())
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Run a method in every worker at once, and return the answers."""
+        for index in range(len(self._workers)):
+            self.send(index, method, *args, **kwargs)
+        return self.gather()
+
+    def gather(self, indices: Iterable[int] | None = None, *, return_faults: bool = False) -> list[Any]:
+        """Wait for the answers of these workers (by default all), and return them in that order.
+
+        The first failure is raised without waiting for slow workers, whose requests stay open. With `return_faults`,
+        a lost worker's `WorkerError` is returned as its answer instead, ready for `replace`.
+        """
+        workers = self._workers if indices is None else [self._workers[index] for index in indices]
+        until = math.inf
+        while busy := [worker for worker in workers if worker.busy]:
+            if not return_faults and any(worker.fault for worker in workers):
+                break
+            if any(worker.answer and worker.answer.kind == Kind.EXCEPTION for worker in workers):
+                until = min(until, time.monotonic() + _EXCEPTION_GRACE)
+                if time.monotonic() >= until:
+                    break
+            listen(busy, until)
+        answers = []
+        try:
+            for worker in workers:
+                if worker.fault and not return_faults:
+                    raise type(worker.fault)(*worker.fault.args)  # A copy, as a traceback would keep its frames alive.
+                if not worker.busy:
+                    answers.append(worker.fault or worker.take())
+        finally:
+            self._relay_warnings()
+        return answers
+
+    def ready(self, seconds: float | None = None) -> int | None:
+        """Wait until a worker that was sent a request has answered or is lost, and return its index.
+
+        Among several, the one that was asked first wins, so none starves. None if `seconds` pass first.
+        """
+        asked = sorted((worker for worker in self._workers if worker.asked_at), key=lambda worker: worker.asked_at or 0)
+        if not asked:
+            raise RuntimeError("No worker has been sent a request, so none can become ready.")
+        until = math.inf if seconds is None else time.monotonic() + seconds
+        while True:
+            if busy := [worker for worker in asked if worker.busy]:
+                listen(busy, until if len(busy) == len(asked) else 0)
+            for worker in asked:
+                if not worker.busy:
+                    return self._workers.index(worker)
+            if time.monotonic() >= until:
+                return None
+
+    def result(self, index: int, *, return_faults: bool = False) -> Any:
+        """Wait for one worker's answer, as `gather` does."""
+        return self.gather([index], return_faults=return_faults)[0]
+
+    def settle(self, indices: Iterable[int] | None = None) -> None:
+        """Wait out requests that an exception or Ctrl-C has left open, and drop their answers.
+
+        After this no worker is using shared memory. It costs nothing when no request is open.
+        """
+        workers = self._workers if indices is None else [self._workers[index] for index in indices]
+        workers = [worker for worker in workers if worker.asked_at is not None]
+        for worker in workers:
+            worker.ask(Kind.PING, self.timeout)  # The old answer may have been read, and then lost to the interrupt.
+        while busy := [worker for worker in workers if worker.busy]:
+            listen(busy)
+        for worker in workers:
+            worker.take()
+
+    def replace(self, index: int, consequence: str, builder: Callable[[], Any] | None = None) -> None:
+        """Replace a lost worker with a new one, built by `builder` (by default its last), and wait until it is built.
+
+        A `RuntimeWarning` gives the fault and its `consequence`, a sentence. Raises `WorkerError` instead once this
+        worker has been lost more than `MAX_RESTARTS` times in ten minutes.
+        """
+        if self.closed:
+            raise WorkerError("The workers have been closed.")
+        self._builders[index] = builder or self._builders[index]
+        window = _RESTART_WINDOW + (MAX_RESTARTS * self.timeout if self.timeout < math.inf else 0)
+        while True:
+            old, now = self._workers[index], time.monotonic()
+            old.stop()
+            losses = self._losses[index] = [then for then in self._losses[index] if now - then < window] + [now]
+            if len(losses) > MAX_RESTARTS:
+                raise WorkerError(
+                    f"{old.fault} It has been lost {len(losses)} times in {now - losses[0]:.0f} s, "
+                    "so it is not restarted again."
+                ) from old.fault
+            warnings.warn(
+                f"{old.fault} It is being restarted ({len(losses)} of at most {MAX_RESTARTS} in a short time). "
+                + consequence,
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            new = self._workers[index] = Worker(old.name, self.start_method)
+            try:
+                new.build(self._builders[index], START_TIMEOUT)
+                if self.result(index, return_faults=True) is None:
+                    return
+            except BaseException:
+                new.stop()  # It holds no object, so it must count as lost.
+                raise
+
+    def close(self) -> None:
+        """End every worker within about three seconds, whatever it is doing. May be called again."""
+        failures = self._finalizer() or []
+        self._relay_warnings()
+        for failure in failures:
+            warnings.warn(failure, RuntimeWarning, stacklevel=2)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _relay_warnings(self) -> None:
+        for worker in self._workers:
+            while worker.warnings:
+                warning = worker.warnings.pop(0)
+                if (key := (warning.message, warning.filename, warning.line)) not in self._warned:
+                    self._warned.add(key)
+                    warning.emit(worker.codec)
+
+
+def _close(workers: list[Worker], owner: int) -> list[str]:
+    """Ask the workers to close, kill those that do not, and return what went wrong in their `close`."""
+    if os.getpid() != owner:  # A forked copy of the pool does not own them.
+        return []
+    failures = []
+    try:
+        idle = [worker for worker in workers if not worker.busy and not worker.fault]
+        for worker in workers:
+            worker.ask(Kind.CLOSE, _CLOSE_GRACE)
+        while busy := [worker for worker in workers if worker.busy]:
+            listen(busy)
+        for worker in workers:
+            if worker in idle and isinstance(worker.fault, TimeoutError):
+                failures.append(f"{worker.name} did not close within {_CLOSE_GRACE:g} s, and was killed.")
+            try:
+                worker.take()
+            except Exception as error:
+                failures.append(f"{worker.name} raised {error!r} while it closed.")
+    finally:
+        for worker in workers:
+            worker.stop()
+    return failures

@@ -1,0 +1,168 @@
+"""The parent's view of one worker process: its request, its answer, and whether it is still there."""
+
+import math
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from marl_envs.workers.channel import Channel, Kind, Message, readable, socket_pair
+from marl_envs.workers.errors import PackedWarning, WorkerError, WorkerTimeoutError
+from marl_envs.workers.launch import launch
+from marl_envs.workers.memory import SharedTensors
+from marl_envs.workers.pickling import Codec
+from marl_envs.workers.serve import BEATS, ENV, Surroundings
+
+# A death shows at once as a closed socket. Looking this often finds one whose socket a stray process keeps open.
+_LOOK_EVERY = 0.25
+
+
+class Worker:
+    """One process, with one request at a time. `name` is how errors call it: "Worker 1 (envs 4 to 7)"."""
+
+    def __init__(self, name: str, start_method: str) -> None:
+        self.name = name
+        self.codec = Codec()
+        self.asked_at: float | None = None  # None when no answer is owed or waiting to be taken.
+        self.answer: Message | None = None
+        self.fault: WorkerError | None = None
+        self.warnings: list[PackedWarning] = []
+        self._serial = 0
+        self._timeout = self.deadline = math.inf
+        self._shared = SharedTensors({"status": ((2,), torch.int64)})
+        self._status = self._shared.tensors["status"].numpy().data
+        self._status[ENV] = -1
+        self._beats = 0
+        self._stopped = False
+        connection, their_connection = socket_pair()
+        self._lifeline, their_lifeline = socket_pair()
+        self.channel = Channel(connection)
+        try:
+            with their_connection, their_lifeline:
+                self.process = launch(start_method, their_connection, their_lifeline)
+        except BaseException:
+            connection.close()
+            self._lifeline.close()
+            raise
+
+    @property
+    def busy(self) -> bool:
+        return self.asked_at is not None and self.answer is None and self.fault is None
+
+    def build(self, builder: Callable[[], Any], timeout: float) -> None:
+        try:
+            pickled, descriptors = self.codec.dumps(builder)
+        except Exception as error:
+            raise TypeError(
+                f"{self.name} cannot be sent its factory, which holds something that cannot be pickled: {error}. "
+                "Create that inside the factory."
+            ) from error
+        payload, own = self.codec.dumps((Surroundings(self._shared), pickled))
+        self.ask(Kind.BUILD, timeout, payload, own + descriptors)
+
+    def ask(self, kind: Kind, timeout: float, payload: bytes = b"", descriptors: Sequence[int] = ()) -> None:
+        """Send a request. The answer to any earlier one will be dropped, which its serial number makes safe."""
+        self._serial += 1
+        self.asked_at, self.answer = time.monotonic(), None
+        self._timeout, self.deadline = timeout, self.asked_at + timeout
+        if self.fault is None:
+            self.channel.patience = None if timeout == math.inf else timeout
+            try:
+                self.channel.send(kind, self._serial, payload, descriptors)
+            except OSError as error:
+                self._lose(error)
+
+    def take(self) -> Any:
+        """Return the answer that has come, or raise the worker's exception."""
+        answer, self.answer, self.asked_at = self.answer, None, None
+        if answer is None or not answer.payload:
+            return None
+        value = self.codec.loads(answer.payload, answer.descriptors)
+        if answer.kind == Kind.RESULT:
+            return value
+        error = value.unpack(self.codec)
+        error.add_note(f"{self.name} raised this{self._whereabouts()}.")
+        raise error
+
+    def read(self) -> None:
+        """Read one message, which must be waiting."""
+        try:
+            message = self.channel.receive()
+        except OSError as error:
+            self._lose(error)
+            return
+        if message.kind == Kind.WARNING:
+            self.warnings.append(self.codec.loads(message.payload))
+        elif message.serial == self._serial:
+            self.answer = message
+        else:
+            for descriptor in message.descriptors:
+                os.close(descriptor)
+
+    def check(self, now: float) -> None:
+        """Look at a worker that has been silent for a while."""
+        if self._status[BEATS] != self._beats:
+            self._beats, self.deadline = self._status[BEATS], now + self._timeout
+        if (self.process.poll() is not None or now >= self.deadline) and not readable([self.channel.socket], 0):
+            self._lose(TimeoutError() if self.process.poll() is None else ConnectionResetError())
+
+    def stop(self) -> None:
+        """Kill the process and whatever it has started."""
+        if self._stopped:
+            return
+        self.fault = self.fault or WorkerError(f"{self.name} has been closed.")
+        self.process.kill()
+        self._lifeline.close()
+        self.channel.socket.close()
+        self._stopped = True
+        self._wait_for_exit(0.5)
+
+    def _wait_for_exit(self, seconds: float) -> int | None:
+        until, pause = time.monotonic() + seconds, 0.0005
+        while (code := self.process.poll()) is None and time.monotonic() < until:
+            time.sleep(pause := min(2 * pause, 0.02))
+        return code
+
+    def _lose(self, cause: OSError) -> None:
+        where = self._whereabouts()
+        if isinstance(cause, TimeoutError):
+            self.fault = WorkerTimeoutError(
+                f"{self.name} timed out{where}: it gave no answer for {self._timeout:g} s, and was killed. "
+                + ("It was still starting." if self._serial == 1 else "If it was only slow, raise `timeout`.")
+            )
+        elif isinstance(cause, ConnectionAbortedError):
+            self.fault = WorkerError(f"{self.name} had to be stopped: {cause}.")
+        else:
+            self.fault = WorkerError(f"{self.name} died{where}: {_describe_exit(self._wait_for_exit(0.5))}.")
+        self.stop()
+
+    def _whereabouts(self) -> str:
+        env = self._status[ENV]
+        return f" in env {env}" if env >= 0 else ""
+
+
+def listen(workers: Sequence[Worker], until: float = math.inf) -> None:
+    """Sleep until one of these busy workers speaks, or it is time to check on them."""
+    now = time.monotonic()
+    seconds = min(_LOOK_EVERY, until - now, *[worker.deadline - now for worker in workers])
+    ready = readable([worker.channel.socket for worker in workers], max(seconds, 0))
+    now = time.monotonic()
+    for worker in workers:
+        if worker.channel.socket.fileno() in ready:
+            worker.read()
+        elif not ready or now - (worker.asked_at or now) > _LOOK_EVERY:
+            worker.check(now)
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "it closed its connection"
+    if code >= 0:
+        return f"it ended with exit code {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    name = names.get(-code, "unnamed")
+    hint = ", which is also what the system sends when memory runs out" if name == "SIGKILL" else ""
+    return f"it was killed by signal {-code} ({name}){hint}"
