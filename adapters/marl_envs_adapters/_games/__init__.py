@@ -1,0 +1,1 @@
+"""What `PettingZooEnv` and `GymEnv` share: playing a Python game, one agent's values at a time, into NumPy rows."""

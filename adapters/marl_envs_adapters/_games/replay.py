@@ -1,0 +1,122 @@
+"""Saving and drawing a game by playing its open episode again.
+
+Pickling a game loses its episode, and many draw only if built to, some of them then on every step.
+"""
+
+import warnings
+import zlib
+from typing import Any
+
+import numpy as np
+
+from marl_envs_adapters._games.env import GameEnv
+from marl_envs_adapters._games.episode import RECORD_LIMIT, Episode
+from marl_envs_adapters._games.generators import global_generators_kept
+
+
+class ReplayedEnv(GameEnv):
+    """A `GameEnv` with the hooks for exact resume and for rendering."""
+
+    _twin: "ReplayedEnv | None" = None
+    _followed: Episode | None = None
+    """In a twin, the episode of the env that it draws for."""
+
+    def _identity(self) -> str:
+        return f"{self._described}, frame_skip={self._frame_skip}"
+
+    def _state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {
+            "seed": self._first_seed,
+            "episodes": self._episodes,
+            "uses_global_generators": self._generators.used,
+            "watched_steps": self._watched_steps,
+            "episode": None,
+        }
+        if self._episode is not None:
+            if len(self._episode.actions) >= RECORD_LIMIT:
+                raise RuntimeError(
+                    f"{self._name} cannot be saved exactly: the actions of its open episode have outgrown the "
+                    f"{RECORD_LIMIT >> 20} MiB that are kept to replay it. Limit episodes with StepCounter."
+                )
+            state |= {"episode": self._episode.saved(), "checksums": self._checksums()}
+        return state
+
+    def _load_state_dict(self, state: dict[str, Any]) -> None:
+        self._episode = None
+        self._generators.used, self._watched_steps = state["uses_global_generators"], 0
+        if state["episode"] is not None and (
+            fault := self._replay(Episode.loaded(state["episode"]), state["checksums"])
+        ):
+            raise RuntimeError(
+                f"{self._name} cannot be resumed exactly, because it does not replay: played again from its seed and "
+                f"actions, {fault}. It must be built as it was when saved, draw all its randomness from the seed given "
+                "to reset(), and carry nothing over from earlier episodes."
+            )
+        self._first_seed, self._episodes, self._watched_steps = state["seed"], state["episodes"], state["watched_steps"]
+        self._isolated = self._generators.used or self._watched_steps > 0
+
+    def _checksums(self) -> dict[str, int]:
+        """Sum up what the game last gave. Infos are left out, as they may hold such things as the time of day."""
+        return {"/".join(key): zlib.crc32(self.outputs[key].tobytes()) for key in self._layout.essentials}
+
+    def _replay(self, episode: Episode, checksums: dict[str, int], carry_on: bool = False) -> str | None:
+        """Play `episode`, or with `carry_on` only what is new in it. Return what went wrong, if anything did."""
+        try:
+            if self._episode is None or not carry_on:
+                for array in self.outputs.values():
+                    array.fill(0)
+                self._begin(Episode(episode.seed, episode.options))
+            for _ in episode.steps(self._actions, len(self._open_episode().actions)):
+                if self._play.is_over():
+                    self._episode = None
+                    return "the episode ended early"
+                self._step_row()
+        except Exception as error:
+            self._episode = None
+            return f"it raised {error!r}"
+        if differing := [key for key, checksum in self._checksums().items() if checksum != checksums[key]]:
+            self._episode = None
+            return f"it gave another {' and '.join(map(repr, differing))}"
+        return None
+
+    def _render(self, index: int) -> np.ndarray:
+        episode = self._open_episode()
+        with global_generators_kept():
+            frame = self._draw() if self._make_twin is None else self._drawn_by_twin(episode)
+        if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.shape[2] in (3, 4)):
+            raise RuntimeError(
+                f'{self._name} gave no RGB frame. Build the game with render_mode="rgb_array", '
+                f"if that is among its render modes; it has render_mode={self._render_mode()!r}."
+            )
+        return np.ascontiguousarray(frame[..., :3]).copy()
+
+    def _render_mode(self) -> Any:
+        return getattr(self.unwrapped, "render_mode", None)
+
+    def _draw(self) -> Any:
+        return self._simulator.render() if self._render_mode() != "human" else None
+
+    def _drawn_by_twin(self, episode: Episode) -> Any:
+        """Let a second game, built to draw, catch up with this one."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # It has nothing to say that this game has not said.
+            if self._twin is None:
+                self._twin = self._make_twin()  # type: ignore[misc, assignment]
+                self._twin.reset()  # type: ignore[union-attr]
+            twin: ReplayedEnv = self._twin  # type: ignore[assignment]
+            twin._generators.used |= self._generators.used
+            fault = twin._replay(episode, self._checksums(), carry_on=twin._followed is episode)
+            twin._followed = episode
+        if fault:
+            raise RuntimeError(
+                f'Pass render_mode="rgb_array" to draw {self._name}. Without it a second copy follows the episode and '
+                f"does the drawing, but {fault}."
+            )
+        return twin._draw()
+
+    def _close(self) -> None:
+        if self._twin is not None:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self._twin.close()
+        super()._close()

@@ -1,0 +1,89 @@
+"""One agent's part of the rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from marl_envs_adapters._games.action_masks import mask_writer
+from marl_envs_adapters._games.info import LeftOut, info_writer
+from marl_envs_adapters._games.layout import MASK, Group
+from marl_envs_adapters._games.spaces import Key
+from marl_envs_adapters._games.values import Writer, joined, reader, writer
+
+
+class Seat:
+    """Reads one agent's action from the rows, and writes what the game says about it.
+
+    `reward`, `terminated`, `truncated`, `acts` and `is_init` are memoryviews of one element: they are quicker to
+    write than an array, and refuse None and strings, which NumPy would turn into numbers.
+    """
+
+    def __init__(
+        self, agent: Any, group: Group, index: int, rows: Mapping[Key, np.ndarray], left_out: LeftOut, game: str
+    ) -> None:
+        def view(path: Key) -> np.ndarray:
+            array = rows[(*group.key, *path)]
+            return array[index, ...] if group.key else array
+
+        def cell(name: str) -> Any:
+            return view((name,)).reshape(1).data
+
+        def describe(what: str) -> str:
+            return f"In {game}, the {what}" + (f" of {agent!r}" if group.key else "")
+
+        self.agent, self.describe = agent, describe
+        self.reward, self.terminated, self.truncated = cell("reward"), cell("terminated"), cell("truncated")
+        self.acts, self.is_init = (cell("mask"), cell("is_init")) if group.key else ([False], [False])
+        self._views = [view(path) for path in group.observation_specs]
+
+        role = group.roles[agent]
+        self.action = reader(role.action, group.actions, view, ("action",), describe("action"))
+        write_mask = None
+        if group.has_action_mask:
+            masks = {path: view((MASK, *path[1:])) for path in group.actions}
+            write_mask = mask_writer(role.action, group.actions, masks.__getitem__, ("action",), describe(MASK))
+
+        what, parts = describe("observation"), role.parts
+        if parts is None:
+            self.observe = writer(role.observation, view, ("observation",), what)
+        else:
+            keys = {name: ("observation", str(name)) for name in parts}
+            keys = {"observation": ("observation",)} if list(parts) == ["observation"] else keys  # type: ignore[dict-item]
+            writers = [(name, writer(part, view, keys[name], f"{what}[{name!r}]")) for name, part in parts.items()]
+            lifted = [(MASK, write_mask)] if write_mask and role.mask_in == "observation" else []
+            self.observe = joined(writers + lifted, what)
+        self.inform = info_writer({path: view(("info", *path)) for path in group.info_keys}, left_out)
+        self.needs_info = bool(group.info_keys) or role.mask_in == "info"
+
+        if write_mask and role.mask_in:
+            self.inform = _without_mask(self.inform, write_mask if role.mask_in == "info" else None)
+        elif write_mask:
+            self.observe = _with_padding(self.observe, write_mask)
+
+    def clear(self) -> None:
+        """Show this agent as absent."""
+        self.reward[0] = 0
+        for view in self._views:
+            view.fill(0)
+
+
+def _without_mask(inform: Writer, write_mask: Writer | None) -> Writer:
+    def write(info: Any) -> None:
+        mask = None
+        if isinstance(info, Mapping) and MASK in info:
+            info = dict(info)
+            mask = info.pop(MASK)
+        if write_mask:
+            write_mask(mask)
+        inform(info)
+
+    return write
+
+
+def _with_padding(observe: Writer, write_mask: Writer) -> Writer:
+    def write(observation: Any) -> None:
+        observe(observation)
+        write_mask(None)
+
+    return write

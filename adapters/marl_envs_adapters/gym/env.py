@@ -1,0 +1,120 @@
+"""The Gymnasium adapter."""
+
+import inspect
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from marl_envs_adapters._games.generators import global_generators_kept
+from marl_envs_adapters._games.options import describe_instance, describe_named, refuse_options
+from marl_envs_adapters._games.parallel import ParallelPlay
+from marl_envs_adapters._games.replay import ReplayedEnv
+from marl_envs_adapters.gym import names
+from marl_envs_adapters.gym.interface import ManyAgents, OneAgent, is_multi_agent
+
+
+class GymEnv(ReplayedEnv):
+    """A game with Gymnasium's interface, or old Gym's, as an env with batch size `[]`.
+
+    A single agent's `observation`, `action` and `reward` are at the root. A game with Tuple spaces and a list of
+    rewards, such as lbforaging or rware, gives the group "agents": `observation` `[n, ...]`, `reward` `[n, 1]`.
+
+    Args:
+        game: a built game, or an id such as "CartPole-v1". "rware:rware-tiny-2ag-v2" imports `rware` first.
+        seed: the first episode is the raw game's under this seed.
+        multi_agent: whether Tuple spaces hold one entry for each agent. By default the game's rewards decide.
+        group_map: the agents of each group, whose key may be nested. They are called "agent_0", "agent_1" and so on.
+        pad: let agents whose sizes differ share a group; with no `group_map`, all share "agents".
+        info_spec: the spec of each info key that a reset does not show; None drops a key.
+        frame_skip: repeat each action this often, summing rewards, but not past an end.
+        device: where the tensors go. The game itself runs on the host.
+        run_type_checks: check keys, shapes, dtypes and action values on every step.
+        options: keywords for `gymnasium.make`, for a game that is given by id.
+
+    >>> GymEnv("Pendulum-v1", max_episode_steps=5, seed=0).rollout(100)["next", "truncated"].flatten()
+    tensor([False, False, False, False,  True])
+    """
+
+    def __init__(
+        self,
+        game: Any,
+        *,
+        seed: int | None = None,
+        multi_agent: bool | None = None,
+        group_map: Mapping[Any, Sequence[Any]] | None = None,
+        pad: bool = False,
+        info_spec: Any = None,
+        frame_skip: int = 1,
+        device: torch.device | str | None = None,
+        run_type_checks: bool = True,
+        **options: Any,
+    ) -> None:
+        shaping: dict[str, Any] = {"group_map": group_map, "pad": pad, "info_spec": info_spec, "frame_skip": frame_skip}
+        twin = None
+        with global_generators_kept():
+            if isinstance(game, str):
+                given = game
+                name, game = names.make(given, options)
+                identity = describe_named(name, options)
+                if options.get("render_mode") != "rgb_array" and not _takes_mode(game):
+                    drawing = {**options, "render_mode": "rgb_array"}
+                    twin = partial(GymEnv, given, multi_agent=multi_agent, **shaping, **drawing)
+            else:
+                _refuse_other_things(game)
+                refuse_options(options, game)
+                spec, identity = getattr(game, "spec", None), describe_instance(getattr(game, "unwrapped", game))
+                name = spec.id if spec else identity.partition("(")[0]
+                if spec:
+                    identity = describe_named(name, {**spec.kwargs, "max_episode_steps": spec.max_episode_steps})
+            many = is_multi_agent(game, name) if multi_agent is None else multi_agent
+        if group_map and not many:
+            raise ValueError(f"{name} has a single agent, whose data is at the root, so it takes no group_map.")
+        super().__init__(
+            ManyAgents(game, name) if many else OneAgent(game, name),
+            ParallelPlay,
+            simulator=game,
+            name=name,
+            identity=identity,
+            twin=twin,
+            seed=seed,
+            state=False,
+            device=device,
+            run_type_checks=run_type_checks,
+            at_root=not many,
+            **shaping,
+        )
+
+    @staticmethod
+    def available() -> list[str]:
+        """Return the ids in Gymnasium's registry whose simulators are installed."""
+        return names.available()
+
+    def _draw(self) -> Any:
+        if not _takes_mode(self._simulator):
+            return super()._draw()
+        if sys.platform == "linux" and not os.environ.get("DISPLAY") and find_spec("pyglet"):
+            import_module("pyglet").options["headless"] = True
+        return self.unwrapped.render(mode="rgb_array")
+
+
+def _takes_mode(game: Any) -> bool:
+    """Say whether `render` takes the mode itself, as in old Gym, lbforaging and rware. Those two draw with pyglet."""
+    render = getattr(getattr(game, "unwrapped", game), "render", None)
+    return render is not None and "mode" in inspect.signature(render).parameters
+
+
+def _refuse_other_things(game: Any) -> None:
+    spaces = [getattr(game, name, None) for name in ("observation_space", "action_space")]
+    if isinstance(game, type) or any(space is None or callable(space) for space in spaces):
+        raise TypeError(
+            f"GymEnv takes an id or a built game with an observation_space and an action_space, got {game!r}. "
+            "Call a class or a factory first; a PettingZoo game goes to PettingZooEnv."
+        )
+    if hasattr(game, "single_observation_space"):
+        raise TypeError("GymEnv takes one game, not a vector env. Batch it with me.make(id, num_envs=n) or SerialEnv.")

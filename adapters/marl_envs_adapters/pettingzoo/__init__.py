@@ -1,0 +1,5 @@
+"""PettingZoo games, parallel and turn-based."""
+
+from marl_envs_adapters.pettingzoo.env import PettingZooEnv
+
+__all__ = ["PettingZooEnv"]

@@ -1,0 +1,108 @@
+"""The PettingZoo adapter."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from marl_envs_adapters._games.generators import global_generators_kept
+from marl_envs_adapters._games.options import describe_instance, describe_named, refuse_options
+from marl_envs_adapters._games.parallel import ParallelPlay
+from marl_envs_adapters._games.replay import ReplayedEnv
+from marl_envs_adapters.pettingzoo import names
+from marl_envs_adapters.pettingzoo.turns import TurnPlay
+
+
+class PettingZooEnv(ReplayedEnv):
+    """A PettingZoo game, parallel or turn-based (AEC), as an env with batch size `[]`.
+
+    A group of `n` agents holds `observation` `[n, ...]`, `action`, `mask` `[n]` and, where the game has them,
+    `action_mask` and `info`. In a turn-based game one step is one move, and `mask` marks the mover.
+
+    Args:
+        game: a built game, or a name such as "mpe/simple_spread", "classic/chess-v6" or "magent2/battle".
+        seed: the first episode is the raw game's under this seed.
+        group_map: the agents of each group, whose key may be nested. By default agents are grouped by name.
+        pad: let agents whose sizes differ share a group; with no `group_map`, all share "agents".
+        state: False leaves out the game's `state()`; True insists on it.
+        info_spec: the spec of one agent's value for each info key that a reset does not show; None drops a key.
+        frame_skip: repeat each action this often, summing rewards, but not past anyone's end or arrival.
+        device: where the tensors go. The game itself runs on the host.
+        run_type_checks: check keys, shapes, dtypes and action values on every step.
+        options: keywords for a game that is given by name.
+
+    >>> env = PettingZooEnv("mpe/simple_tag", max_cycles=5, seed=0)
+    >>> env.group_map
+    {'adversary': ['adversary_0', 'adversary_1', 'adversary_2'], 'agent': ['agent_0']}
+    >>> env.rollout(100)["adversary", "observation"].shape
+    torch.Size([5, 3, 16])
+    """
+
+    def __init__(
+        self,
+        game: Any,
+        *,
+        seed: int | None = None,
+        group_map: Mapping[Any, Sequence[Any]] | None = None,
+        pad: bool = False,
+        state: bool | None = None,
+        info_spec: Any = None,
+        frame_skip: int = 1,
+        device: torch.device | str | None = None,
+        run_type_checks: bool = True,
+        **options: Any,
+    ) -> None:
+        shaping: dict[str, Any] = {
+            "group_map": group_map,
+            "pad": pad,
+            "state": state,
+            "info_spec": info_spec,
+            "frame_skip": frame_skip,
+        }
+        twin = None
+        if isinstance(game, str):
+            with global_generators_kept():
+                name = names.resolve(game)
+                game = names.make(name, options)
+            identity = describe_named(name, options)
+            if options.get("render_mode") != "rgb_array":
+                twin = partial(PettingZooEnv, name, **shaping, **{**options, "render_mode": "rgb_array"})
+        else:
+            _refuse_other_things(game)
+            refuse_options(options, game)
+            identity = describe_instance(getattr(game, "unwrapped", game))
+            name = identity.partition("(")[0]
+        if not getattr(game, "possible_agents", None):
+            raise ValueError(
+                f"{name} has no possible_agents. Shapes never change, so it must list everyone who may ever join."
+            )
+        takes_turns = hasattr(game, "agent_iter")
+        if takes_turns and frame_skip != 1:
+            raise ValueError(f"frame_skip={frame_skip!r} would repeat a move, but {name} is turn-based. Leave it at 1.")
+        super().__init__(
+            game,
+            TurnPlay if takes_turns else ParallelPlay,
+            simulator=game,
+            name=name,
+            identity=identity,
+            twin=twin,
+            seed=seed,
+            device=device,
+            run_type_checks=run_type_checks,
+            **shaping,
+        )
+
+    @staticmethod
+    def available() -> list[str]:
+        """Return the names of the games that are installed, without their versions."""
+        return names.available()
+
+
+def _refuse_other_things(game: Any) -> None:
+    methods = ("reset", "step", "observation_space", "action_space")
+    if isinstance(game, type) or not all(callable(getattr(game, method, None)) for method in methods):
+        raise TypeError(
+            f"PettingZooEnv takes a name or a built PettingZoo game, got {game!r}. "
+            "Call a class or a factory first; a Gymnasium game goes to GymEnv."
+        )

@@ -1,0 +1,92 @@
+"""Playing a turn-based (AEC) game: one step is one move."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from marl_envs_adapters._games.play import Play
+
+
+class TurnPlay(Play):
+    @staticmethod
+    def restart(game: Any, seed: int, options: dict[str, Any] | None) -> tuple[Any, Mapping[Any, Any]]:
+        game.reset(seed=seed, **({"options": options} if options else {}))
+        return None, game.infos
+
+    def begin(self, observations: Any, infos: Mapping[Any, Any]) -> None:
+        self._open()
+        self._settle()
+
+    def step(self) -> bool:
+        mover = self.seats[self.cast.mover]
+        self.game.step(mover.action())
+        mover.acts[0] = False
+        if self.cast.stale:
+            self._clear_stale()
+        rewards = self._settle()
+        for seat in self._live:
+            seat.reward[0] = self._amount(seat, rewards.pop(seat.agent, 0))
+        if rewards:
+            self._pay_absent(rewards, rewards)
+        return True
+
+    def _settle(self) -> dict[Any, Any]:
+        """Take the empty turns of finished agents until someone can move, and return all that was paid meanwhile."""
+        game, cast = self.game, self.cast
+        rewards = dict(game.rewards)  # Read first: an empty turn zeroes them.
+        for _ in range(2 * len(self.seats) + 1):
+            terminations, truncations = game.terminations, game.truncations
+            if game.agents != cast.listed or any(terminations.values()) or any(truncations.values()):
+                self._take_stock(terminations, truncations)
+                if not game.agents:
+                    break
+            mover = cast.mover = game.agent_selection
+            if mover not in cast.ended:
+                for seat in self._live:
+                    seat.observe(game.observe(seat.agent))
+                self._inform(self._live, game.infos)
+                self.seats[mover].acts[0] = True
+                return rewards
+            if not (terminations.get(mover) or truncations.get(mover)):
+                raise RuntimeError(
+                    f"{self.name} ended {mover!r} and gave it the next move, all within one move. One step cannot show "
+                    "both its final and its fresh observation: let another agent move first, or do not flag it."
+                )
+            game.step(None)
+            for agent, reward in game.rewards.items():
+                if reward:
+                    rewards[agent] = rewards.get(agent, 0) + reward
+        if cast.live:
+            raise RuntimeError(
+                f"{self.name} keeps selecting agents that have ended, while {cast.live} wait. "
+                "`step(None)` must remove a finished agent, as `AECEnv._was_dead_step` does."
+            )
+        self._finish()
+        return rewards
+
+    def _take_stock(self, terminations: Mapping[Any, Any], truncations: Mapping[Any, Any]) -> None:
+        game, cast = self.game, self.cast
+        agents = cast.listed = list(game.agents)
+        listed, just_ended = set(agents), set(cast.leaving)
+        self._seat([*agents, *(agent for agent in cast.live if agent not in listed)])
+        staying, finishing = [], []
+        for seat in self._live:
+            agent = seat.agent
+            terminated, truncated = bool(terminations.get(agent)), bool(truncations.get(agent))
+            if terminated or truncated or agent not in listed:
+                if agent not in cast.ended:
+                    if agent in listed:
+                        seat.observe(game.observe(agent))
+                        finishing.append(seat)
+                    else:
+                        seat.clear()
+                    seat.reward[0] = 0
+                    self._end(seat, terminated or not truncated, truncated)
+            elif agent in just_ended:
+                cast.listed = None  # This step shows its end, and the next one its return.
+            else:
+                if agent in cast.ended:
+                    self._bring_back(seat)
+                staying.append(agent)
+        if finishing:
+            self._inform(finishing, game.infos)
+        self._seat(staying)
