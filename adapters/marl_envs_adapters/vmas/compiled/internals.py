@@ -1,0 +1,148 @@
+"""The one place that touches torch's private API: operator schemas, the dispatch hook, and its compiler, Inductor."""
+
+import functools
+import shutil
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from marl_envs_adapters.vmas.compiled.refusal import Refusal
+
+Kernel = Callable[[list[Tensor]], Sequence[Tensor]]  # it may empty the list that it is given
+
+# Below this many envs, waking threads for each of a step's small loops costs more than they save.
+_THREADS_FROM = 8192
+
+
+class Traits(NamedTuple):
+    name: str
+    parameters: tuple[str, ...]
+    foreign: bool  # it is not one of torch's own operators
+    composite: bool
+    view: bool
+    mutates: bool
+    pointwise: bool
+    random: bool
+    sized: bool  # the shape of its result may depend on the data
+    several: bool
+
+
+@functools.cache
+def traits(op: Any) -> Traits:
+    schema, tags = op._schema, op.tags
+    name = op.overloadpacket.__name__
+    return Traits(
+        name=name,
+        parameters=tuple(argument.name for argument in schema.arguments),
+        foreign=op.namespace != "aten",
+        composite=torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"),
+        view=op.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view",
+        mutates=schema.is_mutable,
+        pointwise=torch.Tag.pointwise in tags or name in ("floor_divide", "rsub"),
+        random=torch.Tag.nondeterministic_seeded in tags,
+        sized=torch.Tag.dynamic_output_shape in tags,
+        several=len(schema.returns) > 1 or isinstance(schema.returns and schema.returns[0].type, torch.ListType),
+    )
+
+
+def _overloads(name: str) -> list[Any]:
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and not name.startswith("__") else None
+    return [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
+
+
+@functools.cache
+def is_pointwise(name: str) -> bool:
+    """Return whether the torch function of this name treats each element alone, however it is called."""
+    return name not in ("min", "max") and any(torch.Tag.pointwise in op.tags for op in _overloads(name))
+
+
+@functools.cache
+def out_of_place(op: Any) -> Any:
+    """Return the operator that returns what `op` writes into its first argument."""
+    name = traits(op).name.removesuffix("_").replace("_index_put_impl", "index_put")
+    kinds = [str(argument.type) for argument in op._schema.arguments]
+    for other in _overloads(name):
+        if [str(argument.type) for argument in other._schema.arguments] == kinds and not other._schema.is_mutable:
+            return other
+    raise Refusal(f"calls {op}, which has no form that leaves its input alone")
+
+
+class Intercept(TorchDispatchMode):
+    """While entered, this thread's tensor operations go to `run(op, args, kwargs)`."""
+
+    def __init__(self, run: Callable[..., Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_inference_mode_enabled() and traits(func).composite:
+            # Autograd's layer, which breaks these up at other times, is skipped in inference mode.
+            with self:
+                return func.decompose(*args, **kwargs or {})
+        return self._run(func, args, kwargs or {})
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
+
+
+def missing_tool(device: torch.device) -> str | None:
+    """Return what Inductor lacks for compiling to `device`, if anything."""
+    from torch._inductor import config
+
+    if device.type == "cuda":
+        from torch.utils._triton import has_triton
+
+        return None if has_triton() else "Triton is not installed, or does not support this GPU"
+    if device.type != "cpu":
+        return f"only CPU and CUDA are supported, not {device.type}"
+    names = config.cpp.cxx if isinstance(config.cpp.cxx, tuple | list) else [config.cpp.cxx]
+    wanted = [name for name in names if name]
+    if not any(map(shutil.which, wanted)):
+        return f"no C++ compiler was found: install {' or '.join(wanted)}, or name another in the variable CXX"
+    return None
+
+
+def inductor(module: torch.fx.GraphModule, examples: list[Tensor], batch: int) -> Kernel:
+    """Compile a graph for inputs shaped like `examples`, or load it from torch's cache on disk.
+
+    The result is called as it is: going through `torch.compile` would cost more in guards than a small step takes.
+    """
+    from torch._inductor import config, inductor_prims
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
+        if not node.kwargs:
+            # This copy turns an input round. Inductor would drop it, and read across the grain at every use.
+            node.target, node.args = inductor_prims.force_stride_order, (node.args[0], node.meta["strides"])
+    module.recompile()
+    options = {
+        "pick_loop_orders": False,  # the graph's own order has the batch innermost
+        "comprehensive_padding": False,  # results are contiguous
+        "use_post_grad_passes": False,
+        "reorder_for_peak_memory": False,
+        "cpp.threads": 1 if batch < _THREADS_FROM else -1,
+        "emulate_precision_casts": True,  # no fused multiply-add on a GPU, so rounding is the plain path's
+    }
+    import os, json
+
+    options |= json.loads(os.environ.get("OPT", "{}"))
+    mode = FakeTensorMode(shape_env=torch.fx.experimental.symbolic_shapes.ShapeEnv(), static_shapes=True)
+    fakes = [mode.from_tensor(example) for example in examples]
+    with config.patch(options), torch._guards.tracing(torch._guards.TracingContext(mode)):
+        with mode:
+            lowered = make_fx(module, decomposition_table=select_decomp_table())(*fakes)
+        lowered.graph.eliminate_dead_code()
+        lowered.recompile()
+        compiled: Any = compile_fx_inner(lowered, fakes, is_inference=True)
+    return getattr(compiled, "current_callable", compiled)  # type: ignore[no-any-return]

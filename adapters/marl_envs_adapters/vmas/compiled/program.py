@@ -1,0 +1,174 @@
+"""A studied step as a program: which tensors go into the graph, and where its outputs go."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from marl_envs_adapters.vmas.compiled import internals, kernels, views
+from marl_envs_adapters.vmas.compiled.graph import Graph, Node, aten
+from marl_envs_adapters.vmas.compiled.internals import Kernel
+from marl_envs_adapters.vmas.compiled.recorder import Branch
+from marl_envs_adapters.vmas.compiled.refusal import Refusal
+from marl_envs_adapters.vmas.compiled.study import Study
+from marl_envs_adapters.vmas.compiled.views import Buffer, Move, View
+from marl_envs_adapters.vmas.compiled.watch import Watch
+from marl_envs_adapters.vmas.layout import Key
+
+
+class Program:
+    """Does to the simulator's objects what the studied step did: it rebinds what that rebound, and writes in place
+    what that wrote in place. Nothing is touched until the graph has run and its branches have been confirmed.
+
+    Sources are the actions followed by the watch's tensors.
+    """
+
+    def __init__(self, study: Study) -> None:
+        recorder, before, after = study.recorder, study.before, study.after
+        graph = recorder.graph
+        self.action_keys = list(study.actions)
+        self.result_keys = list(study.results)
+        self.branches = recorder.branches
+        self.draws = recorder.draws
+        self.slots = [i for i, tensor in enumerate(after.tensors) if tensor is not before.tensors[i]]
+        self.left = [*study.results.values(), *(after.tensors[i] for i in self.slots)]
+        wanted = [recorder.view(tensor) for tensor in self.left]
+        if recorder.stranger:
+            raise recorder.stranger
+        self.written = [source for source, (_, buffer, _) in recorder.inputs.items() if buffer.written]
+        outputs = [graph.plain(recorder.inputs[source][1].value) for source in self.written]
+        self._places, self._views = _plan(graph, wanted, outputs)
+        if self.branches:
+            outputs.append(_any_other_way(graph, self.branches))
+        self.parts = kernels.partition(outputs)
+        self._sources = {node: source for source, (node, _, _) in recorder.inputs.items()}
+        self._count = len(recorder.sources)
+        self._has_parameters = any(
+            recorder.sources[i].requires_grad for i in recorder.inputs if i >= len(study.actions)
+        )
+        # A slot that is rebound without being read may share memory with anything.
+        offset = len(self.action_keys)
+        self._unread = {offset + i for i in self.slots} - recorder.inputs.keys()
+
+    def link(self, compiled: dict[str, Kernel], device: torch.device) -> None:
+        inputs, self.kernel = kernels.link(self.parts, compiled, device)
+        drawn = {draw.node: self._count + i for i, draw in enumerate(self.draws)}
+        self._inputs = [(self._sources | drawn)[node] for node in inputs]
+
+    def inputs(self, sources: Sequence[Tensor]) -> list[Tensor]:
+        """Pick the graph's inputs from the sources followed by the draws."""
+        return list(map(Tensor.contiguous, map(sources.__getitem__, self._inputs)))
+
+    def generators(self) -> list[torch.Generator]:
+        """Return every generator that a draw may use."""
+        found = [torch.default_generator, *(draw.generator for draw in self.draws if draw.generator is not None)]
+        device = self.draws[0].result.device
+        return found + ([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])
+
+    def attempt(self, sources: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """Return the graph's outputs, or None if this step is one for the plain path."""
+        if self._has_parameters and torch.is_grad_enabled():
+            return None
+        try:
+            outputs = self.kernel(self.inputs(sources))
+        except (AssertionError, RuntimeError, IndexError):
+            return None  # an input was resized or an index is out of range: the plain step copes, or says so properly
+        return None if self.branches and outputs[-1].item() else outputs
+
+    def overlap(self, sources: Sequence[Tensor]) -> int | None:
+        """Return a source that is written in place and shares memory with another, which the graph would not see."""
+        spans = {i: _span(tensor) for i, tensor in enumerate(sources) if i not in self._unread}
+        for source in self.written:
+            start, stop = spans.pop(source)
+            if any(begin < stop and start < end for begin, end in spans.values()):
+                return source
+        return None
+
+    def results(self, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Tensor]:
+        """Return the step's results followed by the new tensors of the slots that it rebinds."""
+        made = list(map(outputs.__getitem__, self._places))
+        for i, source, moves in self._views:
+            made[i] = views.replay(made[i] if source is None else sources[source], moves)
+        return made
+
+    def commit(self, outputs: Sequence[Tensor], sources: Sequence[Tensor], watch: Watch) -> dict[Key, Tensor]:
+        if self.written:
+            internals.copy_each(list(map(sources.__getitem__, self.written)), outputs[: len(self.written)])
+        made = self.results(outputs, sources)
+        holders, keys, tensors = watch.holders, watch.keys, watch.tensors
+        for i, tensor in zip(self.slots, made[len(self.result_keys) :], strict=False):
+            tensors[i] = holders[i][keys[i]] = tensor
+        return dict(zip(self.result_keys, made, strict=False))
+
+    def verify(self, study: Study) -> None:
+        """Run the graph on what the studied step started from, and refuse it if it ends anywhere else."""
+        recorder = study.recorder
+        sources = [*recorder.sources, *(draw.result for draw in self.draws)]
+        for source, (_, _, copy) in recorder.inputs.items():
+            sources[source] = copy
+        outputs = self.kernel(self.inputs(sources))
+        pairs = list(zip(self.results(outputs, recorder.sources), self.left, strict=True))
+        pairs += zip(outputs, map(recorder.sources.__getitem__, self.written), strict=False)
+        memory = [tensor.untyped_storage().data_ptr() for tensor in (*outputs, *self.inputs(sources)) if tensor.numel()]
+        own = all(memory.count(tensor.untyped_storage().data_ptr()) == 1 for tensor in outputs if tensor.numel())
+        if not (own and all(tensor.is_contiguous() for tensor in outputs) and all(_agree(*pair) for pair in pairs)):
+            raise Refusal("gave other results once compiled", "")
+        self.left = []
+
+
+def _agree(got: Tensor, expected: Tensor) -> bool:
+    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        return False
+    # Rounding can tip a comparison in the odd env, and stiff contacts magnify it in their forces.
+    wrong = ~torch.isclose(got.double(), expected.double().to(got.device), rtol=1e-2, atol=1e-2, equal_nan=True)
+    return not wrong.any() or (wrong.ndim > 0 and wrong.reshape(len(wrong), -1).any(1).sum().item() <= len(wrong) / 32)
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride())
+    return start, start + (last + 1) * tensor.element_size()
+
+
+def _plan(
+    graph: Graph, wanted: Sequence[View], outputs: list[Node]
+) -> tuple[list[int], list[tuple[int, int | None, tuple[Move, ...]]]]:
+    """Add outputs for the wanted tensors. Return each one's output, and the views to take of outputs or sources.
+
+    Tensors that share memory after the plain step share it after the compiled one.
+    """
+    looks: Mapping[Buffer, set[tuple[Move, ...]]] = defaultdict(set)
+    for view in wanted:
+        looks[view.buffer].add(view.moves)
+    numbers: dict[Buffer, int] = {}
+    taken = []
+    for i, view in enumerate(wanted):
+        buffer = view.buffer
+        alone = len(looks[buffer]) == 1
+        if buffer.source is None and buffer not in numbers:
+            numbers[buffer] = len(outputs)
+            outputs.append(graph.plain(views.read(graph, view) if alone else buffer.value))
+        if buffer.source is not None or (view.moves and not alone):
+            taken.append((i, buffer.source, view.moves))
+    return [numbers.get(view.buffer, 0) for view in wanted], taken
+
+
+def _any_other_way(graph: Graph, branches: Sequence[Branch]) -> Node:
+    """Return one flag: whether any branch goes another way than it did. Tests of the same shape share one reduction."""
+    merged: dict[tuple[int, ...], Node] = {}
+    for node, answer in dict.fromkeys(branch[:2] for branch in branches):
+        whole = node.op is (aten.all.dims if answer else aten.any.dims) and node.args[0].dtype == torch.bool
+        node = node.args[0] if whole and not node.shape else node
+        if answer:
+            node = graph.add(aten.logical_not.default, (node,), node.shape, torch.bool)
+        if node.shape in merged:
+            node = graph.add(aten.logical_or.default, (merged[node.shape], node), node.shape, torch.bool)
+        merged[node.shape] = node
+    flag, *others = (graph.add(aten.any.default, (node,), (), torch.bool) for node in merged.values())
+    for other in others:
+        flag = graph.add(aten.logical_or.default, (flag, other), (), torch.bool)
+    return flag

@@ -1,0 +1,243 @@
+"""Following the tensor operations of a real step, and writing them down as a graph.
+
+The recorder only watches. Whatever it makes of an operation, that operation runs as it always does, so a step that
+cannot be compiled is still a right step.
+"""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from marl_envs_adapters.vmas.compiled import internals, views
+from marl_envs_adapters.vmas.compiled.graph import Graph, Node, Value, aten, leaves, swap
+from marl_envs_adapters.vmas.compiled.internals import Traits
+from marl_envs_adapters.vmas.compiled.refusal import Refusal, current_line
+from marl_envs_adapters.vmas.compiled.views import Buffer, View
+
+MAX_OPERATIONS = 100_000
+
+_SHAPED_LIKE = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
+_REDUCTIONS = {
+    "sum": aten.sum.dim_IntList,
+    "mean": aten.mean.dim,
+    "any": aten.any.dims,
+    "all": aten.all.dims,
+    "amin": aten.amin.default,
+    "amax": aten.amax.default,
+    "min": aten.amin.default,
+    "max": aten.amax.default,
+    "linalg_vector_norm": aten.linalg_vector_norm.default,
+}
+
+
+class Branch(NamedTuple):
+    """Python asked for the truth of a tensor at `line`. The graph is good for a step that gets the same `answer`."""
+
+    condition: Node
+    answer: bool
+    line: str | None
+
+
+class Draw(NamedTuple):
+    """A random operation. It is made again, by torch and in the same order, before each run of the graph."""
+
+    node: Node
+    again: Callable[[], Tensor]
+    result: Tensor
+    generator: torch.Generator | None
+
+
+class Recorder:
+    """Builds the graph of one step. `sources` are the tensors from outside that the step may read or write."""
+
+    def __init__(self, sources: Sequence[Tensor], batch: int, device: torch.device) -> None:
+        self.graph = Graph(batch)
+        self.device = device
+        self.sources = sources
+        self.inputs: dict[int, tuple[Node, Buffer, Tensor]] = {}  # by source: its node, and a copy from before the step
+        self.branches: list[Branch] = []
+        self.draws: list[Draw] = []
+        self.refusal: Refusal | None = None
+        self.stranger: Refusal | None = None  # the first use of a tensor that is neither a source nor made by the step
+        self.paused = False
+        self.operations = 0
+        self._numbers = {id(tensor): number for number, tensor in enumerate(sources)}
+        self._views: dict[int, tuple[weakref.ref[Tensor], View]] = {}
+
+    def refuse(self, refusal: Refusal) -> None:
+        self.refusal = self.refusal or refusal
+
+    def view(self, tensor: Tensor) -> View:
+        known = self._views.get(id(tensor))
+        if known is not None and known[0]() is tensor:
+            return known[1]
+        if tensor.device.type != self.device.type or tensor.layout != torch.strided:
+            raise Refusal(f"uses a tensor that is not a dense one on {self.device}")
+        node, value = self.graph.input(tensor)
+        buffer = Buffer(value, self._numbers.get(id(tensor)))
+        if buffer.source is None:
+            self.stranger = self.stranger or Refusal("uses a tensor that is kept where it cannot be watched")
+        else:
+            self.inputs[buffer.source] = node, buffer, tensor.detach().clone(memory_format=torch.contiguous_format)
+        return self._bind(tensor, View(buffer, (), value.shape))
+
+    def _bind(self, tensor: Tensor, view: View) -> View:
+        self._views[id(tensor)] = weakref.ref(tensor), view
+        return view
+
+    def read(self, tensor: Tensor) -> Value:
+        return views.read(self.graph, self.view(tensor))
+
+    def write(self, tensor: Tensor, value: Value) -> None:
+        views.write(self.graph, self.view(tensor), value)
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        return self.read(tensor).node.data is not None
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an operation for real, and record it."""
+        if self.paused or self.refusal:
+            return op(*args, **kwargs)
+        traits = internals.traits(op)
+        self.guarded(self._prepare, traits, args, kwargs)
+        result = op(*args, **kwargs)
+        self.guarded(self._record, op, traits, args, kwargs, result)
+        return result
+
+    def guarded(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Do some recording, unless it is given up. No fault in it may reach the scenario, which is in mid-step."""
+        try:
+            return None if self.refusal else work(*args)
+        except Refusal as refusal:
+            self.refuse(refusal)
+        except Exception as error:
+            self.refuse(Refusal(f"could not be recorded: {error!r}"))
+
+    def _prepare(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.operations += 1
+        if self.operations > MAX_OPERATIONS:
+            raise Refusal(f"has more than {MAX_OPERATIONS:,} operations, too many to compile", "")
+        if traits.mutates and isinstance(args[0], Tensor):
+            self.view(args[0])  # so that a source is copied before it is overwritten
+
+    def _record(self, op: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        name, graph = traits.name, self.graph
+        results = list(leaves([result], Tensor))
+        if traits.foreign or (traits.mutates and (not results or result is not args[0])) or "batch_norm" in name:
+            raise Refusal(f"calls {op}, whose effects are unknown")
+        if traits.random:
+            self._keep(traits, result, self._draw(op, traits, args, kwargs, result))
+        elif name == "lift_fresh" or name in _SHAPED_LIKE or not any(True for _ in leaves(args, Tensor)):
+            if "empty" in name:
+                result.zero_()
+            if name == "lift_fresh" and not result.untyped_storage().resizable():
+                # torch.from_numpy() shares the array's memory, so a write to this tensor is a write to Python's state.
+                self._bind(result, View(Buffer(graph.constant(result), borrowed=True), (), tuple(result.shape)))
+            else:
+                self._keep(traits, result, graph.constant(result))
+        elif traits.view:
+            if traits.mutates and self.view(args[0]).buffer.source is not None:
+                raise Refusal(f"changes the shape of a kept tensor with {name}()")
+            for tensor, view in zip(results, views.views_of(self.view(args[0]), name, args[1:], results), strict=True):
+                self._bind(tensor, view)
+        elif not results:
+            self._leave(name, args, result)
+        else:
+            args, kwargs = swap((args, kwargs), Tensor, self.read)
+            if result is results[0] and result.device.type != self.device.type:  # noqa: SIM102
+                if any(value.node.data is None for value in leaves(args, Value)):
+                    raise Refusal(f"moves a tensor to {result.device}")
+            op = internals.out_of_place(op) if traits.mutates and name not in ("copy_", "fill_", "zero_") else op
+            for tensor, value in zip(results, self._compute(op, args, kwargs, results), strict=True):
+                self._keep(traits, tensor, value)
+
+    def _keep(self, traits: Traits, tensor: Tensor, value: Value) -> None:
+        if traits.mutates:
+            self.write(tensor, value)
+        else:
+            self._bind(tensor, View(Buffer(value), (), value.shape))
+
+    def _leave(self, name: str, args: tuple[Any, ...], result: Any) -> None:
+        """Record an operation that hands Python something other than a tensor."""
+        if all(map(self.is_constant, leaves(args, Tensor))):
+            return
+        if name != "_local_scalar_dense" or args[0].dtype != torch.bool:
+            raise Refusal("reads a tensor's value into Python, as .item() does")
+        self.branches.append(Branch(self.read(args[0]).node, bool(result), current_line()))
+
+    def _draw(self, op: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Value:
+        shaped = traits.mutates or traits.name.endswith("_like")
+        if not isinstance(result, Tensor) or not all(map(self.is_constant, leaves(args[shaped:], Tensor))):
+            raise Refusal(f"draws with {traits.name}() from a distribution that depends on the state")
+        rest = swap(args[shaped:], Tensor, Tensor.clone)
+        like = args[0] if shaped else result
+        blank = functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=like.device)
+        device = self.device
+
+        def again() -> Tensor:
+            return op(*([blank()] if shaped else []), *rest, **kwargs).to(device).contiguous()  # type: ignore[no-any-return]
+
+        node, value = self.graph.input(result)
+        kept = result.to(device, copy=True).contiguous()
+        self.draws.append(Draw(node, again, kept, kwargs.get("generator")))
+        return value
+
+    def _compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Tensor]) -> list[Value]:
+        graph, traits = self.graph, internals.traits(op)
+        name, shape, dtype = traits.name, tuple(results[0].shape), results[0].dtype
+        indices = name.startswith(("index", "_index_put")) and isinstance(args[1], list | tuple)
+        if (indices and any(_is_mask(index) for index in leaves(args[1], Value))) or (traits.sized and not indices):  # noqa: SIM102
+            if any(value.node.data is None for value in (leaves(args[1], Value) if indices else leaves(args, Value))):
+                raise Refusal(f"uses {name}() in a way whose size depends on the data")
+        if 0 in shape:
+            return [graph.constant(result) for result in results]
+        if name in ("clone", "_to_copy"):
+            return [graph.cast(args[0], dtype)]
+        if name in ("copy_", "fill_", "zero_"):
+            given = name != "zero_" and isinstance(args[1], Value)
+            return [args[1] if given else graph.constant(results[0])]
+        if name in ("cat", "stack"):
+            dim = (*args, 0)[1] % len(shape)
+            values = [graph.cast(value, dtype) for value in args[0] if 0 not in value.shape]
+            if name == "stack":
+                values = [graph.reshape(value, (*shape[:dim], 1, *shape[dim + 1 :])) for value in values]
+            return [graph.cat(values, dim)]
+        if name == "masked_fill":
+            fill = args[2] if isinstance(args[2], Value) else graph.constant(torch.tensor(args[2], dtype=dtype))
+            return [graph.pointwise(aten.where.self, (args[1], graph.cast(fill, dtype), args[0]), shape, dtype)]
+        if traits.pointwise and len(results) == 1 and not any(True for _ in leaves(kwargs, Value)):
+            return [graph.pointwise(op, args, shape, dtype, **kwargs)]
+        computed = self._as_it_is(op, args, kwargs, results) if name not in _REDUCTIONS or len(results) > 1 else []
+        if name in _REDUCTIONS:
+            computed[:1] = self._reduce(op, args, kwargs, results)
+        return computed
+
+    def _reduce(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Tensor]) -> list[Value]:
+        value, given = args[0], dict(zip(internals.traits(op).parameters, args, strict=False)) | kwargs
+        name, rank = internals.traits(op).name, len(value.shape)
+        dims = given.get("dim")
+        dims = [dim % max(rank, 1) for dim in ([dims] if isinstance(dims, int) else dims or range(rank))]
+        if not rank or given.get("dtype") or given.get("dim") == [] or max(value.shape[dim] for dim in dims) <= 1:
+            return self._as_it_is(op, args, kwargs, results)[:1]
+        order = [given.get("ord", 2)] if name == "linalg_vector_norm" else []
+        reduced = self.graph.reduce(_REDUCTIONS[name], value, dims, results[0].dtype, *order)
+        return [self.graph.reshape(reduced, tuple(results[0].shape))]
+
+    def _as_it_is(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Tensor]) -> list[Value]:
+        graph = self.graph
+        if all(value.node.data is not None for value in leaves((args, kwargs), Value)):
+            return [graph.constant(result) for result in results]
+        args, kwargs = swap((args, kwargs), Value, graph.plain)
+        nodes = [node := graph.add(op, args, results[0].shape, results[0].dtype, kwargs)]
+        if internals.traits(op).several:
+            nodes = [graph.add(operator.getitem, (node, i), each.shape, each.dtype) for i, each in enumerate(results)]
+        return [graph.from_plain(node) for node in nodes]
+
+
+def _is_mask(value: Value) -> bool:
+    return value.node.dtype in (torch.bool, torch.uint8)

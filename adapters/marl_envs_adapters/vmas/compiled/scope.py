@@ -1,0 +1,153 @@
+"""The Python code that a step runs: the names that it can reach, and the calls that no graph can repeat."""
+
+import contextvars
+import dis
+import functools
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from marl_envs_adapters.vmas.compiled.refusal import Refusal, is_scenario, module_of
+
+# What these packages compute depends on their arguments alone, so neither their globals nor their classes are watched.
+TRUSTED = frozenset(
+    {"torch", "numpy", "builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "typing"}
+    | {"abc", "enum", "inspect", "contextlib", "warnings", "weakref", "importlib", "frozen_importlib", "types"}
+)
+_IMPURE_BUILTINS = {"print", "open", "input", "exec", "eval", "breakpoint", "globals", "fromfile"}
+_PURE_OWNERS = (
+    *(
+        str,
+        bytes,
+        int,
+        float,
+        complex,
+        tuple,
+        list,
+        dict,
+        set,
+        frozenset,
+        deque,
+        range,
+        slice,
+        property,
+        type({}.keys()),
+    ),
+    *(
+        types.MappingProxyType,
+        types.GeneratorType,
+        contextvars.ContextVar,
+        torch.Tensor,
+        np.ndarray,
+        np.generic,
+        np.ufunc,
+    ),
+)
+_BY_ANY_NAME = {
+    "getattr",
+    "setattr",
+    "hasattr",
+    "vars",
+    "__dict__",
+    "__getattribute__",
+    "attrgetter",
+    "copy",
+    "deepcopy",
+}
+
+
+def is_trusted(module: str | None) -> bool:
+    return (module or "").partition(".")[0].lstrip("_") in TRUSTED
+
+
+class _Reach(NamedTuple):
+    attributes: frozenset[str]
+    globals: frozenset[str]
+    imports: frozenset[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def _reach(code: types.CodeType) -> _Reach:
+    listing = list(dis.get_instructions(code))
+    names = {each.argval for each in listing if "ATTR" in each.opname or each.opname in ("LOAD_METHOD", "IMPORT_FROM")}
+    strings = {each for each in code.co_consts if isinstance(each, str) and each.isidentifier()}
+    return _Reach(
+        frozenset({*names, *strings, code.co_name}),
+        frozenset(each.argval for each in listing if each.opname.endswith(("_GLOBAL", "LOAD_NAME"))),
+        frozenset(each.argval for each in listing if each.opname == "IMPORT_NAME"),
+    )
+
+
+class Scope:
+    """All the code that the steps seen so far have run. An attribute that none of it names cannot affect the step."""
+
+    def __init__(self) -> None:
+        self.codes: dict[types.CodeType, str] = {}
+        self.attributes: set[str] = set()
+        self.every_attribute = False
+        self.globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        self._seen: dict[tuple[int, int], types.CodeType] = {}
+
+    def enter(self, frame: types.FrameType) -> None:
+        """Take in the code of a call that the step makes."""
+        code, namespace = frame.f_code, frame.f_globals
+        if (id(code), id(namespace)) in self._seen:
+            return
+        self._seen[id(code), id(namespace)] = code
+        module = module_of(namespace)
+        if module.startswith(f"{__package__}.") or (is_trusted(module) and not module.startswith("torch.")):
+            return
+        reach = _reach(code)
+        self.codes[code] = module
+        self.attributes |= reach.attributes
+        if not is_trusted(module) and not module.startswith("marl_envs_adapters."):
+            self.every_attribute |= not _BY_ANY_NAME.isdisjoint(reach.globals | (reach.attributes - {"copy"}))
+            self.globals.setdefault(id(namespace), (namespace, set()))[1].update(reach.globals)
+            for name in reach.imports:
+                self.globals.setdefault(id(sys.modules), (sys.modules, set()))[1].update({name, name.partition(".")[0]})
+
+    def line_of(self, *names: object) -> str:
+        """Return `file:line` of code that names the first of `names` that any does: the scenario's, a store if any."""
+        for name in names:
+            found = [
+                (not is_scenario(module), not each.opname.startswith("STORE"), f"{code.co_filename}:{line}")
+                for code, module in self.codes.items()
+                if name in code.co_names + code.co_freevars and not is_trusted(module)
+                for each in dis.get_instructions(code)
+                if each.argval == name and each.positions and (line := each.positions.lineno)
+            ]
+            if found:
+                return min(found, key=lambda each: each[:2])[2]
+        return ""
+
+
+def vet(function: Any, frame: types.FrameType) -> None:
+    """Refuse a call from `frame` to a function written in C, unless it is known to depend on its arguments alone."""
+    owner, name = getattr(function, "__self__", None), function.__name__
+    if isinstance(owner, _PURE_OWNERS):
+        return
+    if isinstance(owner, random.Random):
+        raise Refusal("draws from Python's random generator")
+    if isinstance(owner, torch.Generator):
+        raise Refusal(f"calls {name}() on a torch generator")
+    caller = module_of(frame.f_globals)
+    if is_trusted(caller) or caller.startswith("marl_envs_adapters."):
+        return
+    if owner is None or isinstance(owner, types.ModuleType):
+        home = function.__module__ or getattr(owner, "__name__", "torch")
+    else:
+        home = (owner if isinstance(owner, type) else type(owner)).__module__
+    if not is_trusted(home) or name in _IMPURE_BUILTINS:
+        raise Refusal(f"calls {home}.{name}(), which a graph cannot repeat".replace("builtins.", ""))
+
+
+def numpy_position() -> Iterator[Any]:
+    """Yield the state of NumPy's global generator, whose calls no profiler sees."""
+    for part in np.random.get_state():
+        yield part.tobytes() if isinstance(part, np.ndarray) else part

@@ -1,0 +1,274 @@
+"""The compiled step: when to study the plain one, when to trust a program, and when to step aside."""
+
+import logging
+import operator
+import time
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from marl_envs_adapters.vmas import private
+from marl_envs_adapters.vmas.compiled import internals, kernels
+from marl_envs_adapters.vmas.compiled.cuda import Replay
+from marl_envs_adapters.vmas.compiled.internals import Kernel
+from marl_envs_adapters.vmas.compiled.program import Program
+from marl_envs_adapters.vmas.compiled.recorder import Branch
+from marl_envs_adapters.vmas.compiled.refusal import Refusal
+from marl_envs_adapters.vmas.compiled.scope import Scope
+from marl_envs_adapters.vmas.compiled.study import Study, study
+from marl_envs_adapters.vmas.compiled.watch import Watch, describe
+from marl_envs_adapters.vmas.layout import Key
+from marl_envs_adapters.vmas.state import Path, show
+from marl_envs_adapters.vmas.stepping import PlainStep
+from marl_envs_adapters.vmas.stream import Stream
+
+MAX_NODES = 6000  # compiling takes time in proportion to these
+MAX_COMPILES = 4
+MAX_PROGRAMS = 64
+MAX_UNSETTLED = 5  # studies in a row that give no program
+MAX_DEBT = 16  # a step that a program cannot take adds 2, and one that it takes pays off 1
+
+_log = logging.getLogger("marl_envs.vmas")
+
+
+class CompiledStep:
+    """Called like `plain`, with the same results and the same effect on the simulator's objects.
+
+    The first few calls are plain steps, run under observation. `stream` is entered whenever the global generators
+    may be drawn from. `active` turns False for good when it steps aside, and `reason` then says why.
+    """
+
+    backend: kernels.Backend = staticmethod(internals.inductor)
+
+    def __init__(self, plain: PlainStep, stream: Stream | None = None) -> None:
+        self.plain = plain
+        self.reason: str | None = None
+        self.compiled_steps = 0
+        self._stream = stream or plain.stream
+        self._device = torch.device(plain.sim.device)
+        self._forget()
+        if obstacle := self._obstacle():
+            self._step_aside(obstacle)
+
+    def _forget(self) -> None:
+        self._scope = Scope()
+        self._kernels: dict[str, Kernel] = {}
+        self._programs: dict[tuple[Any, ...], Program | Refusal] = {}  # a refusal: take this step on the plain path
+        self._current: tuple[Program, Watch, list[Any]] | None = None
+        self._changed: Path | None = None
+        self._branches: list[Branch] | None = None
+        self._promising = False
+        self._unsettled = self._debt = self._compiles = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("plain", "reason", "compiled_steps", "_stream", "_device")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget()
+
+    @property
+    def active(self) -> bool:
+        return self.reason is None
+
+    def _obstacle(self) -> str | None:
+        import vmas
+
+        if vmas.__version__ not in private.TESTED_VERSIONS:
+            return f"compiling has been tested with VMAS {', '.join(private.TESTED_VERSIONS)}, not {vmas.__version__}"
+        if self.plain.sim.grad_enabled:
+            return "gradients do not pass through the compiled step, and grad_enabled is set"
+        return internals.missing_tool(self._device) if self.backend is internals.inductor else None
+
+    def _step_aside(self, reason: str) -> None:
+        self.reason = reason
+        self._forget()
+        warnings.warn(f"VMAS goes on uncompiled: {reason}.", stacklevel=2)
+
+    def __call__(self, actions: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+        if self.reason is not None:
+            with self._stream:
+                return self.plain(actions)
+        setting = [torch.get_default_dtype(), torch.is_autocast_enabled(self._device.type), *actions]
+        setting += map(describe, actions.values())
+        if self._current is not None:
+            program, watch, expected = self._current
+            if setting == expected and watch.holds() and self._refresh(program, watch, actions):
+                return self._run(program, watch, actions)
+        return self._look_again(actions, setting)
+
+    def _refresh(self, program: Program, watch: Watch, actions: Mapping[Key, Tensor]) -> bool:
+        """Take in the tensors that were rebound since the last step, and return whether they fit the program."""
+        try:
+            tensors = list(map(operator.getitem, watch.holders, watch.keys))
+            if all(map(operator.is_, tensors, watch.tensors)):
+                return True
+            new = zip(tensors, watch.tensors, watch.kinds, strict=True)
+            if any(tensor is not old and describe(tensor) != kind for tensor, old, kind in new):
+                return False
+        except (LookupError, AttributeError):
+            return False
+        watch.tensors = tensors
+        return program.overlap([*actions.values(), *tensors]) is None
+
+    def _look_again(self, actions: Mapping[Key, Tensor], setting: list[Any]) -> dict[Key, Tensor]:
+        watch = Watch(self.plain, self._scope)
+        if self._current is not None:
+            self._changed = watch.difference(self._current[1]) or self._changed
+        self._current = None
+        program = self._programs.get((*setting, *watch.signature))
+        if program is None:
+            return self._study(actions, setting)
+        if isinstance(program, Refusal):
+            return self._miss(actions, program)
+        if shared := self._shared(program, watch, actions):
+            return self._miss(actions, shared)
+        self._current = program, watch, setting
+        return self._run(program, watch, actions)
+
+    def _run(self, program: Program, watch: Watch, actions: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+        sources = [*actions.values(), *watch.tensors]
+        if program.draws:
+            with self._stream.torch_only:
+                generators = program.generators()
+                states = [generator.get_state() for generator in generators]
+                outputs = program.attempt([*sources, *(draw.again() for draw in program.draws)])
+                for generator, state in zip(generators, states if outputs is None else (), strict=False):
+                    generator.set_state(state)
+        else:
+            outputs = program.attempt(sources)
+        if outputs is None:
+            return self._miss(actions, program)
+        self._debt -= self._debt > 0
+        self.compiled_steps += 1
+        return program.commit(outputs, sources, watch)
+
+    def _miss(self, actions: Mapping[Key, Tensor], cause: Program | Refusal) -> dict[Key, Tensor]:
+        """Take one step on the plain path, and step aside if that has become the rule."""
+        with self._stream:
+            if self._debt < MAX_DEBT:
+                results = self.plain(actions)
+                self._debt += 2
+                return results
+            seen = study(self.plain, actions, self._scope, all_pairs=False)
+        if isinstance(cause, Program):
+            other = _other_branch(cause.branches, seen.recorder.branches)
+            cause = other or Refusal("cannot be taken by its compiled form, whose inputs have changed", "")
+        self._step_aside(f"the step {cause}")
+        return seen.results
+
+    def _study(self, actions: Mapping[Key, Tensor], setting: list[Any]) -> dict[Key, Tensor]:
+        first = not self._scope.codes
+        with self._stream:
+            # Until a step looks as if it will compile, the pre-check stays, so stepping aside leaves no trace.
+            seen = study(self.plain, actions, self._scope, all_pairs=self._promising)
+        try:
+            if seen.recorder.refusal:
+                raise seen.recorder.refusal
+            if first:
+                self._promising = not _counts(seen)
+            else:
+                self._learn(seen, setting)
+            self._branches = None if self._current else seen.recorder.branches
+        except Refusal as refusal:
+            self._step_aside(f"the step {refusal}")
+        return seen.results
+
+    def _learn(self, seen: Study, setting: list[Any]) -> None:
+        """Make a program of a studied step, or wait for a later one, or raise."""
+        for path, kind in seen.after.opaque:
+            raise self._blame(f"uses {{}}, a {kind.__name__} whose state cannot be watched", path)
+        if len(self._programs) >= MAX_PROGRAMS:
+            raise self._blame("reads {}, which keeps changing", self._changed)
+        key = (*setting, *seen.before.signature)
+        changed = seen.after.difference(seen.before)
+        if changed is None and not seen.skipped_pairs:
+            if self._branches is not None and (other := _other_branch(self._branches, seen.recorder.branches)):
+                raise other
+            self._programs[key] = program = self._build(seen)
+            self._current = program, seen.after, setting
+            self._unsettled, self._promising = 0, True
+            return
+        self._unsettled += 1
+        self._promising |= changed is None
+        if changed is not None and not seen.new_code:
+            self._programs[key] = refusal = self._blame("changes {}, which is state on the Python side", changed)
+            if self._unsettled >= (MAX_UNSETTLED if self._compiles else 2):
+                raise refusal
+        elif self._unsettled > MAX_UNSETTLED:
+            raise self._blame("runs other code each time, and changes {}", changed)
+
+    def _blame(self, what: str, path: Path | None) -> Refusal:
+        path = path or ("the actions' type",)
+        return Refusal(what.format(_spell(path)), self._scope.line_of(*path[::-1]))
+
+    def _shared(self, program: Program, watch: Watch, actions: Mapping[Key, Tensor]) -> Refusal | None:
+        source = program.overlap([*actions.values(), *watch.tensors])
+        if source is None:
+            return None
+        path = [*actions, *watch.tensor_paths][source]
+        return self._blame("writes in place to {}, which shares its memory with another tensor", path)
+
+    def _build(self, seen: Study) -> Program:
+        program = Program(seen)
+        if shared := self._shared(program, seen.before, seen.actions) or self._shared(
+            program, seen.after, seen.actions
+        ):
+            raise shared
+        for i in program.slots:
+            if isinstance(seen.after.holders[i], tuple):
+                raise self._blame("keeps its state in a tuple, {}", seen.after.tensor_paths[i][:-1])
+        new = {part.key: part for part in program.parts if part.key not in self._kernels}
+        size = sum(len(part.nodes) for part in new.values())
+        if size > MAX_NODES:
+            raise Refusal(f"has {size:,} distinct operations, and more than {MAX_NODES:,} take too long to compile", "")
+        if new and self._compiles >= MAX_COMPILES:
+            raise self._blame("reads {}, which keeps changing", self._changed)
+        try:
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+                if new:
+                    self._compile(list(new.values()), size)
+                program.link(self._kernels, self._device)
+                if self._device.type == "cuda":
+                    program.kernel = Replay(program.kernel, self._device)
+                program.verify(seen)
+        except Refusal:
+            raise
+        except Exception as error:
+            _log.debug("Compiling failed", exc_info=True)
+            summary = str(error).strip().partition("\n")[0][:200]
+            raise Refusal(f"could not be compiled by torch: {type(error).__name__}: {summary}", "") from error
+        return program
+
+    def _compile(self, parts: list[kernels.Part], size: int) -> None:
+        self._compiles += 1
+        again = f" again, since {_spell(self._changed)} changed" if self._changed and self._compiles > 1 else ""
+        _log.warning("Compiling the VMAS step%s (%d operations). Later runs load it from the cache.", again, size)
+        start = time.perf_counter()
+        for part in parts:
+            module, examples = kernels.to_module(part, self._device), kernels.examples(part, self._device)
+            self._kernels[part.key] = self.backend(module, examples, self.plain.layout.num_envs)
+        _log.info("Compiled the VMAS step in %.1f s.", time.perf_counter() - start)
+
+
+def _spell(path: Path) -> str:
+    return show(path).removeprefix("step.").removeprefix("sim.")
+
+
+def _counts(seen: Study) -> bool:
+    """Return whether a step changed a Python value that was there before it, rather than only adding new ones."""
+    before = dict(zip(seen.before.paths, seen.before.signature, strict=True))
+    return any(
+        isinstance(entry, tuple) and entry[:1] in ((int,), (float,), (bool,)) and before.get(path, entry) != entry
+        for path, entry in zip(seen.after.paths, seen.after.signature, strict=True)
+    )
+
+
+def _other_branch(first: list[Branch], second: list[Branch]) -> Refusal | None:
+    for one, other in zip(first, second, strict=False):
+        if one.line == other.line and one.answer != other.answer:
+            return Refusal("branches on a tensor's value, and not always the same way", one.line)
+    return None

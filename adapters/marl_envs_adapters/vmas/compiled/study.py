@@ -1,0 +1,155 @@
+"""One real step, run under observation."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from marl_envs_adapters.vmas.compiled import internals
+from marl_envs_adapters.vmas.compiled.graph import leaves
+from marl_envs_adapters.vmas.compiled.masks import Masks
+from marl_envs_adapters.vmas.compiled.recorder import Recorder
+from marl_envs_adapters.vmas.compiled.refusal import Refusal
+from marl_envs_adapters.vmas.compiled.scope import Scope, numpy_position, vet
+from marl_envs_adapters.vmas.compiled.watch import Watch
+from marl_envs_adapters.vmas.layout import Key
+from marl_envs_adapters.vmas.private import Sim
+from marl_envs_adapters.vmas.stepping import PlainStep
+
+# These reach a tensor's memory without an operation that the recorder would see.
+_ESCAPES = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "apply_", "map_", "__set__"}
+_ESCAPES |= {"backward", "grad", "requires_grad_", "__deepcopy__", "__reduce_ex__"}
+_READS = {"tolist", "__repr__", "__format__"}
+_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "__getitem__", "__setitem__"}
+
+
+class Study(NamedTuple):
+    """A step's results, its graph, and what it could reach before and after it."""
+
+    actions: Mapping[Key, Tensor]
+    results: dict[Key, Tensor]
+    recorder: Recorder
+    before: Watch
+    after: Watch
+    skipped_pairs: bool  # VMAS's pre-check left out a pair of entities, so the graph lacks their collision
+    new_code: bool  # it ran code that no step before it had, so `before` may have missed something
+
+
+def _is_precheck(func: Any, caller: FrameType) -> bool:
+    return func is Tensor.any and caller.f_code is sys.modules["vmas.simulator.core"].World.collides.__code__
+
+
+class _NoPrecheck(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return True if _is_precheck(func, sys._getframe(1)) else func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def without_precheck(sim: Sim) -> Iterator[None]:
+    """Make this one simulator treat every pair that can collide as near, as the compiled step does.
+
+    VMAS skips a pair of entities unless their bounding circles overlap in some env of the batch.
+    """
+    original = sim.world.collides
+
+    @functools.wraps(original)
+    def collides(a: Any, b: Any) -> Any:
+        with _NoPrecheck():
+            return original(a, b)
+
+    sim.world.collides = collides
+    try:
+        yield
+    finally:
+        del sim.world.collides
+
+
+class _Observer(TorchFunctionMode):
+    """Sees each call that the step makes: to torch as a mode, and to anything else as the thread's profiler."""
+
+    def __init__(self, recorder: Recorder, scope: Scope, all_pairs: bool) -> None:
+        super().__init__()
+        self.skipped_pairs = False
+        self._recorder, self._masks, self._scope, self._all_pairs = recorder, Masks(recorder), scope, all_pairs
+        self._world_step = sys.modules["vmas.simulator.core"].World.step.__code__
+
+    def profile(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call":
+            self._recorder.guarded(vet, function, frame)
+        elif event in ("call", "return"):
+            self._scope.enter(frame)
+            # The contact forces of each substep are a stage of their own.
+            if frame.f_back and frame.f_back.f_code is self._world_step and "collides" in frame.f_code.co_names:
+                self._recorder.graph.stage += 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        if recorder.refusal and not self._all_pairs:
+            return func(*args, **kwargs)
+        profiler = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            if _is_precheck(func, sys._getframe(1)):
+                recorder.paused = True
+                near = self._all_pairs or bool(func(*args))
+                recorder.paused = False
+                self.skipped_pairs |= not near
+                return near
+            recorder.guarded(self._check, getattr(func, "__name__", ""), args, kwargs)
+            return self._masks.call(func, args, kwargs)
+        finally:
+            sys.setprofile(None if recorder.refusal else profiler)
+
+    def _check(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if name in _ESCAPES:
+            what = "hands a tensor to NumPy" if name in ("numpy", "__array__") else f"calls {name} on a tensor"
+            raise Refusal(what)
+        if name in _READS:
+            read = args[:1]
+        elif name in _FROM_DATA:
+            read = tuple(each for each in leaves((args, kwargs), list))
+            if not name.startswith("__"):
+                read += tuple(each for each in (*args, *kwargs.values()) if isinstance(each, tuple))
+        else:
+            return
+        self._recorder.paused = True
+        try:
+            if not all(map(self._recorder.is_constant, leaves(read, Tensor))):
+                raise Refusal("reads a tensor's value into Python, as .tolist() does")
+        finally:
+            self._recorder.paused = False
+
+
+@contextlib.contextmanager
+def _profiled(profile: Callable[..., None]) -> Iterator[None]:
+    previous: Any = sys.getprofile()
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
+        if hasattr(previous, "enable"):  # cProfile's profiler is not a function
+            previous.enable()
+
+
+def study(plain: PlainStep, actions: Mapping[Key, Tensor], scope: Scope, all_pairs: bool) -> Study:
+    """Take one step, and add its code to `scope`. With `all_pairs`, it is taken without VMAS's pre-check."""
+    actions = {key: action.view_as(action) for key, action in actions.items()}  # two groups may be given one tensor
+    known = len(scope.codes)
+    before = Watch(plain, scope if known else None)
+    before.separate()
+    recorder = Recorder([*actions.values(), *before.tensors], plain.layout.num_envs, torch.device(plain.sim.device))
+    observer = _Observer(recorder, scope, all_pairs)
+    position = list(numpy_position())
+    with internals.Intercept(recorder.run), observer, _profiled(observer.profile):
+        results = plain(actions)
+    if list(numpy_position()) != position:
+        recorder.refuse(Refusal("draws from NumPy's random generator", scope.line_of("random")))
+    after = Watch(plain, scope if known else None)
+    return Study(actions, results, recorder, before, after, observer.skipped_pairs, len(scope.codes) > known)

@@ -1,0 +1,132 @@
+"""Views and in-place writes, turned into pure operations: a tensor is a way of looking at a buffer's latest value."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from marl_envs_adapters.vmas.compiled.graph import Graph, Shape, Value
+from marl_envs_adapters.vmas.compiled.refusal import Refusal
+
+Move = tuple[Any, ...]  # ("reshape", shape), ("expand", shape), ("permute", dims) or ("slice", dim, range)
+
+_RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "squeeze_", "unsqueeze_"}
+_RESHAPES |= {"alias", "detach", "detach_"}
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The memory behind a tensor and its views. `source` numbers the tensor from outside that it is, if any."""
+
+    value: Value
+    source: int | None = None
+    written: bool = False
+    borrowed: bool = False  # the memory is a NumPy array's
+
+
+class View(NamedTuple):
+    """A tensor of `shape`: the buffer after `moves`."""
+
+    buffer: Buffer
+    moves: tuple[Move, ...]
+    shape: Shape
+
+    def then(self, move: Move, shape: Shape) -> "View":
+        if shape == self.shape and move[0] != "permute":
+            return self
+        moves = self.moves
+        if move[0] == "reshape" and moves and moves[-1][0] == "reshape":
+            moves = moves[:-1]
+            if not moves and shape == self.buffer.value.shape:
+                return View(self.buffer, (), shape)
+        return View(self.buffer, (*moves, move), shape)
+
+    def slice(self, dim: int, span: range) -> "View":
+        return self.then(("slice", dim, span), (*self.shape[:dim], len(span), *self.shape[dim + 1 :]))
+
+    def reshape(self, shape: Shape) -> "View":
+        return self.then(("reshape", shape), shape)
+
+
+def views_of(view: View, name: str, args: Sequence[Any], results: Sequence[Tensor]) -> list[View]:
+    """Return the views that the operation `name` made of `view`, given its other arguments and its real results."""
+    shapes = [tuple(result.shape) for result in results]
+    rank = len(view.shape)
+    if name in _RESHAPES and results[0].dtype == view.buffer.value.node.dtype:
+        return [view.reshape(shapes[0])]
+    if name == "expand":
+        return [view.then(("expand", shapes[0]), shapes[0])]
+    if name in ("permute", "transpose", "t"):
+        dims = list(range(rank))
+        if name == "permute":
+            dims = [dim % rank for dim in args[0]]
+        elif rank > 1:
+            a, b = args or (0, 1)
+            dims[a], dims[b] = dims[b], dims[a]
+        return [view.then(("permute", tuple(dims)), shapes[0])]
+    if name == "select":
+        dim = args[0] % rank
+        index = args[1] % view.shape[dim]
+        return [view.slice(dim, range(index, index + 1)).reshape(shapes[0])]
+    if name == "slice":
+        dim, start, stop, step = (*args, *(0, None, None, 1)[len(args) :])
+        return [view.slice(dim % rank, range(view.shape[dim])[start:stop:step])]
+    if name in ("unbind", "split", "split_with_sizes"):
+        dim = (*args, 0)[name != "unbind"] % rank
+        views, start = [], 0
+        for shape in shapes:
+            stop = start + (1 if name == "unbind" else shape[dim])
+            views.append(view.slice(dim, range(start, stop)).reshape(shape))
+            start = stop
+        return views
+    raise Refusal(f"takes a view with {name}(), which is not supported")
+
+
+def read(graph: Graph, view: View) -> Value:
+    value = view.buffer.value
+    for name, *args in view.moves:
+        value = getattr(graph, name)(value, *args)
+    return value
+
+
+def write(graph: Graph, view: View, new: Value) -> None:
+    """Make `new`, broadcast and cast, the value of `view`, and so of every other view of that memory."""
+    if 0 in view.shape:
+        return
+    if view.buffer.borrowed:
+        raise Refusal("writes to a NumPy array through a tensor")
+    olds = [view.buffer.value]
+    for name, *args in view.moves[:-1]:
+        olds.append(getattr(graph, name)(olds[-1], *args))
+    new = graph.expand(graph.cast(new, olds[0].node.dtype), view.shape)
+    for (name, *args), old in reversed(list(zip(view.moves, olds, strict=False))):
+        if name == "permute":
+            new = graph.permute(new, sorted(range(len(new.shape)), key=args[0].__getitem__))
+        elif name == "slice":
+            new = _splice(graph, old, new, *args)
+        elif name == "reshape" or [n for n in new.shape if n != 1] == [n for n in old.shape if n != 1]:
+            new = graph.reshape(new, old.shape)
+        else:
+            raise Refusal("writes in place to an expanded tensor")
+    view.buffer.value, view.buffer.written = new, True
+
+
+def _splice(graph: Graph, old: Value, new: Value, dim: int, span: range) -> Value:
+    pieces, start = [], 0
+    runs = [span] if span.step == 1 else [range(index, index + 1) for index in span]
+    for i, run in enumerate(runs):
+        pieces += [graph.slice(old, dim, range(start, run.start)), graph.slice(new, dim, range(i, i + len(run)))]
+        start = run.stop
+    return graph.cat([*pieces, graph.slice(old, dim, range(start, old.shape[dim]))], dim)
+
+
+def replay(tensor: Tensor, moves: Sequence[Move]) -> Tensor:
+    """Take the view of a real tensor that `moves` describe."""
+    for name, *args in moves:
+        if name == "slice":
+            dim, span = args
+            tensor = tensor[(slice(None),) * dim + (slice(span.start, span.stop, span.step),)]
+        else:
+            tensor = getattr(tensor, name)(*args)
+    return tensor

@@ -1,0 +1,227 @@
+"""Watching everything that a step can read: its tensors are the graph's inputs, and the rest is baked into the graph."""
+
+import functools
+import operator
+import types
+from collections import deque, namedtuple
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl_envs_adapters.vmas.compiled.scope import Scope, is_trusted
+from marl_envs_adapters.vmas.state import PLAIN, Attributes, Path
+from marl_envs_adapters.vmas.stream import Stream
+
+_BY_VALUE = (*PLAIN, slice, types.EllipsisType, torch.finfo, torch.iinfo, np.dtype)
+_BY_IDENTITY = (
+    *(Stream, torch.Generator, np.ufunc, type(namedtuple("Pair", "a").a), types.MemberDescriptorType),  # type: ignore[attr-defined]
+    *(types.GetSetDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
+)
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinFunctionType: ("__name__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+_NOT_READ = {"action_space", "observation_space", "viewer", "text_lines", "_abc_impl", "__builtins__", "__loader__"}
+
+
+def describe(tensor: Tensor) -> tuple[Any, ...]:
+    """Return all that a graph takes for granted about a tensor."""
+    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, type(tensor)
+
+
+class Watch:
+    """What the code in `scope` can reach from `root` and from its globals, as it is now.
+
+    With equal `signature`s, a step sees the same Python values and the same kinds of tensors, and `holders[i][keys[i]]`
+    is the same tensor to it.
+    """
+
+    def __init__(self, root: Any, scope: Scope | None) -> None:
+        self.signature: list[Any] = []
+        self.paths: list[Path] = []  # where each entry of the signature was found
+        self.holders: list[Any] = []
+        self.keys: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.tensor_paths: list[Path] = []
+        self.opaque: list[tuple[Path, type]] = []  # objects whose state cannot be seen
+        self._scope = scope
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._slots: tuple[list[Any], list[Any], list[Any]] = ([], [], [])
+        self._sized: list[Any] = []
+        self._objects: list[Any] = []
+        self._sets: list[Any] = []
+        self._arrays: list[np.ndarray] = []
+        self._queue: deque[tuple[Path, Any, Any]] = deque([(("step",), (root,), 0)])
+        self._drain()
+        for namespace, names in scope.globals.values() if scope else ():
+            self._enter((namespace.get("__name__", "sys.modules"),), namespace, sorted(names & namespace.keys()))
+        self._drain()
+        self.kinds = list(map(describe, self.tensors))
+        self._sizes = list(map(len, self._sized))
+        self._classes = list(map(type, self._objects))
+        self._dicts = list(map(vars, self._objects))
+        self._set_contents = list(map(set, self._sets))
+        self._array_contents = list(map(_contents, self._arrays))
+
+    def holds(self) -> bool:
+        """Return whether every Python value is still the one that was seen."""
+        holders, keys, values = self._slots
+        try:
+            return (
+                all(map(operator.is_, map(operator.getitem, holders, keys), values))
+                and list(map(len, self._sized)) == self._sizes
+                and list(map(type, self._objects)) == self._classes
+                and all(map(operator.is_, map(vars, self._objects), self._dicts))
+                and self._sets == self._set_contents
+                and (not self._arrays or list(map(_contents, self._arrays)) == self._array_contents)
+            )
+        except (LookupError, AttributeError, ValueError):
+            return False
+
+    def difference(self, other: "Watch") -> Path | None:
+        """Return the first place at which the two differ."""
+        for path, ours, theirs in zip(self.paths, self.signature, other.signature, strict=False):
+            if ours != theirs:
+                return path
+        return None if len(self.signature) == len(other.signature) else self.paths[-1]
+
+    def separate(self) -> None:
+        """Give each slot a tensor object of its own, on the same memory, so that a read shows which slot it was of."""
+        taken = set()
+        for i, tensor in enumerate(self.tensors):
+            if id(tensor) in taken and not isinstance(self.holders[i], tuple):
+                self.tensors[i] = self.holders[i][self.keys[i]] = tensor.view_as(tensor)
+            taken.add(id(tensor))
+
+    def _note(self, path: Path, entry: Any) -> None:
+        self.signature.append(entry)
+        self.paths.append(path)
+
+    def _enter(self, path: Path, holder: Any, keys: Iterable[Any], labels: Sequence[Any] | None = None) -> None:
+        keys = list(keys)
+        self._note(path, tuple(labels := keys if labels is None else labels))
+        self._queue.extend(((*path, label), holder, key) for key, label in zip(keys, labels, strict=True))
+
+    def _named(self, names: Iterable[str]) -> list[str]:
+        scope = self._scope
+        if scope is None or scope.every_attribute:
+            return sorted(name for name in names if name not in _NOT_READ and not name.startswith("__"))
+        return sorted(scope.attributes.intersection(names))
+
+    def _drain(self) -> None:
+        while self._queue:
+            path, holder, key = self._queue.popleft()
+            value = holder[key]
+            if isinstance(value, Tensor):
+                self.holders.append(holder)
+                self.keys.append(key)
+                self.tensors.append(value)
+                self.tensor_paths.append(path)
+                self._note(path, describe(value))
+                continue
+            if not isinstance(holder, tuple):
+                for column, item in zip(self._slots, (holder, key, value), strict=True):
+                    column.append(item)
+            if isinstance(value, _BY_VALUE):
+                self._note(path, (type(value), repr(value)))
+            elif id(value) in self._seen and not isinstance(value, tuple):
+                self._note(path, self._seen[id(value)][0])
+            else:
+                self._seen.setdefault(id(value), (len(self.signature), value))
+                self._open(path, value)
+
+    def _open(self, path: Path, value: Any) -> None:
+        kind = type(value)
+        if isinstance(value, types.ModuleType | type) or isinstance(value, _BY_IDENTITY):
+            self._note(path, value)
+            home = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
+            if self._scope and not isinstance(value, _BY_IDENTITY) and not is_trusted(home):
+                self._enter(path, vars(value), self._named(vars(value)))
+                if isinstance(value, type):
+                    self._sized.append(vars(value))
+                    self._enter(path, value.__bases__, range(len(value.__bases__)))
+        elif kind in _WRAPPERS:
+            parts = tuple(getattr(value, name) for name in _WRAPPERS[kind])
+            self._enter(path, parts, range(len(parts)), _WRAPPERS[kind])
+        elif isinstance(value, types.FunctionType):
+            self._note(path, value.__code__)
+            if self._scope and value.__code__ in self._scope.codes:
+                self._function(path, value)
+        elif isinstance(value, np.ndarray) and value.dtype != object:
+            self._arrays.append(value)
+            self._note(path, _contents(value))
+        else:
+            self._note(path, kind)
+            if not self._container(path, value) and not _is_transparent(kind):
+                self.opaque.append((path, kind))
+            elif kind not in (list, tuple, dict, set, frozenset, deque):
+                self._instance(path, value)
+
+    def _function(self, path: Path, function: types.FunctionType) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__" and cell != types.CellType():  # an empty cell raises when read
+                self._enter(path, Attributes(cell), ["cell_contents"], [name])
+        if function.__defaults__ or function.__kwdefaults__:
+            self._enter(path, Attributes(function), ["__defaults__", "__kwdefaults__"])
+        if vars(function):
+            self._enter(path, vars(function), self._named(vars(function)))
+
+    def _container(self, path: Path, value: Any) -> bool:
+        if isinstance(value, list | tuple | deque):
+            self._enter(path, value, range(len(value)))
+        elif isinstance(value, dict):
+            self._enter(path, value, value, [key if type(key) in (str, int) else i for i, key in enumerate(value)])
+            if any(type(key) not in (str, int) for key in value):
+                self._enter(path, tuple(value), range(len(value)))
+        elif isinstance(value, set | frozenset):
+            self._enter(path, tuple(value), range(len(value)))
+            self._sets += [value] * isinstance(value, set)
+        else:
+            return False
+        if isinstance(value, list | deque | dict):
+            self._sized.append(value)
+        return True
+
+    def _instance(self, path: Path, value: Any) -> None:
+        kind = type(value)
+        if hasattr(value, "__dict__"):
+            self._objects.append(value)
+            self._sized.append(vars(value))
+            self._enter(path, vars(value), self._named(vars(value)))
+        slots = [
+            name
+            for base in kind.__mro__
+            if "__slots__" in vars(base)
+            for name, member in vars(base).items()
+            if isinstance(member, types.MemberDescriptorType) and hasattr(value, name)
+        ]
+        if slots:
+            self._enter(path, Attributes(value), self._named(slots))
+        self._queue.append(((kind.__name__,), (kind,), 0))
+
+
+def _contents(array: np.ndarray) -> tuple[Any, ...]:
+    return array.shape, array.dtype, array.tobytes()
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_transparent(kind: type) -> bool:
+    """Return whether all the state of a `kind` is in its attributes, as it is for a class written in Python."""
+    if (
+        kind is types.SimpleNamespace
+        or kind.__module__ in ("typing", "functools")
+        or kind.__module__.startswith("torch")
+    ):
+        return True
+    return all(
+        not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        and ("__dict__" in vars(base) or "__module__" in vars(base))
+        for base in kind.__mro__[:-1]
+    )
