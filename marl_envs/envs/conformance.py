@@ -1,0 +1,177 @@
+"""Playing an env to find the faults that its author is most likely to have left in it."""
+
+import secrets
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from marl_envs.envs.base import EnvBase
+from marl_envs.envs.layout import Layout
+from marl_envs.episodes.levels import Level, name_entry
+from marl_envs.generators import global_generators_kept
+from marl_envs.leaves import Key, Leaves, cloned, flatten, nest, public_key, split_next, to_host, where
+
+_LEAD_INS = (1, 4)
+"""How many steps to play before a trial reset. One of them may fall on an episode's start, and show nothing."""
+
+
+def check_env_specs(env: EnvBase, *, steps: int = 30, seed: int = 0) -> None:
+    """Play `env` at random, and raise an `AssertionError` that lists each fault found.
+
+    It reports outputs that miss their spec, hooks that change their input, a seed that does not repeat, and a masked
+    reset that disturbs other envs or ignores a nested mask. Reset the env afterwards; it has its last seed again.
+
+    >>> import marl_envs as me
+    >>> check_env_specs(me.make("pettingzoo:mpe/simple_spread", num_envs=2), steps=5)
+    """
+    if not isinstance(env, EnvBase):
+        raise TypeError(f"check_env_specs needs an EnvBase, got {type(env).__name__}. Wrap a simulator in its adapter.")
+    env._require_open()
+    checks, last_seed = env.run_type_checks, env._last_seed
+    faults: dict[str, None] = {}
+    cause = None
+    with global_generators_kept(), torch.no_grad():
+        env.run_type_checks = True
+        try:
+            for fault in _faults(env, steps, seed):
+                faults[fault] = None
+        except Exception as error:
+            cause = error
+            faults[f"Playing it raised {type(error).__name__}: {error}"] = None
+        finally:
+            env.run_type_checks = checks
+            if not env.is_closed:
+                env.set_seed(secrets.randbits(32) if last_seed is None else last_seed)
+                env._last_seed = last_seed
+    if faults:
+        raise AssertionError(f"{type(env).__name__} fails check_env_specs:\n- " + "\n- ".join(faults)) from cause
+
+
+def _faults(env: EnvBase, steps: int, seed: int) -> Iterator[str]:
+    env.reset(seed=seed)
+    layout = env._ledger.layout
+    first = list(_play(env, steps, seed))
+    reported: set[Key] = set()
+    for step, changed in first:
+        yield from (
+            f"_step changed {public_key(key)!r} of its input in place. Compute a new tensor." for key in changed
+        )
+        for side in split_next(step):
+            for key in layout.results.keys() & side.keys() - reported:
+                if fault := _out_of_range(layout, key, side):
+                    reported.add(key)
+                    yield fault
+    for time, ((step, _), (again, _)) in enumerate(zip(first, _play(env, steps, seed), strict=True)):
+        if keys := _differing(step, again, step):
+            yield (
+                f"The seed does not repeat: {keys[0]!r} differs at step {time} of two runs with seed {seed}. "
+                "Draw from self.rng or seed your generators in _set_seed, and let _reset clear all state."
+            )
+            return  # The trials below compare runs.
+    # An adapter sets `reset_leaks` where it has warned that its simulator does.
+    if layout.batch_size.numel() > 1 and not getattr(env, "reset_leaks", False):
+        yield from _leaks(env, layout, seed)
+    for level in layout.levels.values():
+        if level.key and level.respawns and _can_end_alone(layout, level):
+            yield from _nested_mask_faults(env, layout, level, seed)
+
+
+def _play(env: EnvBase, steps: int, seed: int) -> Iterator[tuple[Leaves, list[Key]]]:
+    """Yield each transition, and the keys of its input that the step changed."""
+    td = env.reset(seed=seed)
+    for _ in range(steps):
+        given = cloned(flatten(env.rand_action(td)))
+        step, td = env.step_and_maybe_reset(td)
+        leaves = flatten(step)
+        yield leaves, [key for key in given if key[-1] != "mask" and not _same(given[key], leaves[key])]
+
+
+def _out_of_range(layout: Layout, key: Key, leaves: Leaves) -> str | None:
+    spec, value = layout.results[key], leaves[key]
+    bad = ~spec.valid(value)
+    if (mask := layout.masks.get(layout.level_of[key])) is not None:
+        bad = where(leaves[mask][..., None], bad, bad & (value != 0))  # An absent agent shows zeros.
+    if not bad.any():
+        return None
+    place = name_entry(to_host(bad), len(layout.batch_size))
+    return (
+        f"{public_key(key)!r} misses its spec in {place}: got {value[tuple(bad.nonzero()[0])].item()}, expected {spec}."
+    )
+
+
+def _trial(env: EnvBase, layout: Layout, seed: int, lead_in: int, level: Level | None, steps: int) -> list[Leaves]:
+    """Play, reset the first entry of `level` if one is given, and return what is seen from then until an env ends."""
+    td = env.reset(seed=seed)
+    for _ in range(lead_in):
+        td = env.step_and_maybe_reset(env.rand_action(td))[1]
+    env.set_seed(seed + 1)
+    if level is not None:
+        mask = torch.zeros(level.shape, dtype=torch.bool, device=layout.device)
+        mask.view(-1)[0] = True
+        td = env.reset(td.update(nest({(*level.key, "_reset"): mask}, layout.nodes, layout.device)))
+    env.set_seed(seed + 2)  # A reset may draw from the batch's one stream, and that is no leak.
+    seen = [cloned(flatten(td))]
+    for _ in range(steps):
+        step, td = env.step_and_maybe_reset(env.rand_action(td))
+        seen.append(flatten(step["next"]))
+        if step["next", "done"].any():
+            break
+    return seen
+
+
+def _leaks(env: EnvBase, layout: Layout, seed: int) -> Iterator[str]:
+    ndim = len(layout.batch_size)
+    for lead_in in _LEAD_INS:
+        runs = [_trial(env, layout, seed, lead_in, level, steps=1)[-1] for level in (None, layout.root)]
+        calm, after = ({key: value.reshape(-1, *value.shape[ndim:])[1:] for key, value in run.items()} for run in runs)
+        if keys := _differing(calm, after, calm):
+            yield (
+                f"A masked reset disturbs other envs: resetting the first env alone changed their next {keys[0]!r}. "
+                '_reset must restart only the rows where tensordict["_reset"] is True.'
+            )
+            return
+
+
+def _nested_mask_faults(env: EnvBase, layout: Layout, level: Level, seed: int) -> Iterator[str]:
+    name, ndim = public_key((*level.key, "_reset")), len(layout.batch_size)
+    outputs = [key for key in layout.step_outputs if key[: len(level.key)] == level.key]
+    # Transforms restart their own keys whatever the hook does.
+    inner = env
+    while "base_env" in vars(inner):
+        inner = vars(inner)["base_env"]
+    outputs = [key for key in outputs if key in inner._ledger.layout.step_outputs]
+    observed = [key for key in outputs if key in layout.observations]
+    verdicts = set()
+    for lead_in in _LEAD_INS:
+        calm, nested, whole = (_trial(env, layout, seed, lead_in, at, steps=8) for at in (None, level, layout.root))
+        if not _differing(calm[0], whole[0], observed):
+            continue  # Nothing shows that could be restarted.
+        entries = (
+            [{key: run[0][key].flatten(0, len(level.shape) - 2) for key in observed} for run in (calm, nested, whole)]
+            if len(level.shape) > ndim + 1
+            else []
+        )
+        mates = [{key: value[1 : level.shape[-2]] for key, value in each.items()} for each in entries]
+        if not any(_differing(one, other, outputs) for one, other in zip(calm, nested, strict=False)):
+            verdicts.add(
+                f"_reset ignores the nested mask {name!r}: setting it changed nothing. Read it, or pass respawn=False."
+            )
+        elif mates and _differing(mates[0], mates[1], observed) and not _differing(mates[1], mates[2], observed):
+            verdicts.add(f"_reset ignores the nested mask {name!r}: setting it for one entry restarted the others too.")
+        else:
+            return
+    yield from sorted(verdicts)
+
+
+def _can_end_alone(layout: Layout, level: Level) -> bool:
+    children = (_can_end_alone(layout, layout.levels[key]) for key in level.children)
+    return bool(level.declared) or (level.ends_with_children and all(children))
+
+
+def _differing(first: Leaves, second: Leaves, keys: Iterable[Key]) -> list[object]:
+    return [public_key(key) for key in keys if key in first and not _same(first[key], second[key])]
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -1,0 +1,88 @@
+"""Making an env from its id."""
+
+import difflib
+import functools
+import operator
+import warnings
+from importlib.metadata import entry_points
+from typing import Any
+
+from marl_envs import runners
+from marl_envs.envs import EnvBase
+
+_GROUP = "marl_envs.adapters"
+
+
+def make(
+    id: str, num_envs: int | None = None, num_workers: int | None = 0, seed: int | None = None, **kwargs: Any
+) -> EnvBase:
+    """Build the env `"<adapter>:<name>"`, with batch `[num_envs]`. Other keywords go to the adapter.
+
+    Args:
+        num_envs: None gives an unbatched env, or a batch of one from a natively batched simulator.
+        num_workers: the number of processes for the copies; 0 keeps them in this one, and None uses every core.
+            The data is the same either way.
+
+    >>> make("pettingzoo:mpe/simple_spread", num_envs=4, seed=0).group_map
+    {'agents': ['agent_0', 'agent_1', 'agent_2']}
+    """
+    adapter, name = find_adapter(id)
+    if num_envs is not None and operator.index(num_envs) < 1:
+        raise ValueError(f"num_envs must be at least 1, got {num_envs}.")
+    if num_workers is not None and operator.index(num_workers) < 0:
+        raise ValueError(f"num_workers must be 0 or more, got {num_workers}.")
+    env: EnvBase
+    if getattr(adapter, "natively_batched", False):
+        if num_workers:
+            warnings.warn(
+                f"{id} is batched by its simulator and runs in this process; num_workers is unused.", stacklevel=2
+            )
+        env = adapter(name, num_envs=num_envs or 1, seed=seed, **kwargs)
+    elif num_envs is None:
+        if num_workers:
+            raise ValueError("num_workers shares out a batch of envs, so it needs num_envs.")
+        env = adapter(name, seed=seed, **kwargs)
+    else:
+        factory = functools.partial(adapter, name, **kwargs)
+        if num_workers == 0:
+            env = runners.SerialEnv(num_envs, factory)
+        else:
+            env = runners.ParallelEnv(num_envs, factory, num_workers and min(num_workers, num_envs))
+        if seed is not None:
+            env.set_seed(seed)
+    return env
+
+
+def adapters() -> list[str]:
+    """Return the names of the installed adapters."""
+    return sorted(entry_points(group=_GROUP).names)
+
+
+def load_adapter(name: str) -> Any:
+    """Return the class that an installed package registered under `name`."""
+    return entry_points(group=_GROUP)[name].load()
+
+
+def find_adapter(id: str) -> tuple[Any, str]:
+    """Split an id into its adapter's class and the name within it."""
+    if not isinstance(id, str):
+        raise TypeError(f"An id is a string such as 'vmas:navigation', got {type(id).__name__}.")
+    prefix, colon, name = id.partition(":")
+    known = adapters()
+    if colon and prefix in known:
+        return load_adapter(prefix), name
+    near = [f"{other}:{name}" for other in difflib.get_close_matches(prefix, known)] if colon else _ids_like(id, known)
+    hint = f"Did you mean {' or '.join(map(repr, near))}? " if near else ""
+    raise ValueError(f"Unknown id {id!r}. {hint}An id is '<adapter>:<name>', and the adapters are {known}.")
+
+
+def _ids_like(name: str, known: list[str]) -> list[str]:
+    ids = []
+    for prefix in known:
+        try:
+            names = getattr(load_adapter(prefix), "available", list)()
+        except ImportError:
+            continue
+        near = difflib.get_close_matches(name, names, n=2, cutoff=0.7)
+        ids += [f"{prefix}:{other}" for other in near]
+    return ids
