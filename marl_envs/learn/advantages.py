@@ -21,7 +21,7 @@ def gae(
     The estimate bootstraps through a truncation and at the end of the batch, never through a termination, and never
     crosses a reset. `gamma` and `lmbda` apply once for each move of an agent, so rewards that arrive while it waits
     go to its last move in full. `advantage` is 0 where `mask` is False. Where a live agent waits, `value_target` is
-    its return from there; where it is already `done`, 0.
+    its return from there; where it is already `done`, 0; on a step that a runner `lost`, its own `state_value`.
 
     >>> from tensordict import TensorDict
     >>> end, value = torch.tensor([[False], [False], [True]]), torch.zeros(3, 1)
@@ -39,7 +39,9 @@ def gae(
     time = batch.ndim - 1
 
     ends, terminated = rows.ends()
-    absent = rows.flag("done") | ~rows.spread(batch.get(REAL_FRAMES, None), default=True)
+    # A runner that restarted a worker marks the step that never ran. An env's own flag of that name is a termination.
+    lost = rows.spread(batch.get(("next", "lost"), None)).bool() & ends & ~terminated & ~rows.flag("done")
+    absent = rows.flag("done") | lost | ~rows.spread(batch.get(REAL_FRAMES, None), default=True)
     moves, moves_next = rows.moves()
     # Where the game itself restarts an entry, the next observation belongs to another life.
     terminated = terminated | (rows.flag("is_init", after=True) & ~ends)
@@ -60,7 +62,7 @@ def gae(
         targets[t].addcmul_(weights[t], targets[t + 1])
 
     batch.set((*key, "advantage"), (target - rows.value).masked_fill(absent | ~moves, 0))
-    batch.set((*key, "value_target"), target)
+    batch.set((*key, "value_target"), torch.where(lost, rows.value, target))
     return batch
 
 

@@ -87,6 +87,15 @@ def test_a_reset_that_no_flag_announced_is_not_crossed():
     assert gae(batch, "agents", gamma=0.5)["agents", "value_target"].flatten().tolist() == [3, 100]
 
 
+@pytest.mark.parametrize(("end", "targets"), [("trunc", [3, 6, 100]), ("term", [0.5, -1, 100])])
+def test_a_step_that_never_ran_teaches_nothing_but_a_lost_game_does(end, targets):
+    batch = as_batch([[row(1.0, after=4.0), row(-1.0, end=end, value=6.0, after=8.0), row(100.0, init=True)]])
+    batch["next", "lost"] = torch.tensor([[False], [True], [False]])
+    agents = gae(batch, "agents", gamma=0.5, lmbda=1)["agents"]
+    assert agents["value_target"].flatten().tolist() == targets
+    assert agents["advantage"][1].item() == targets[1] - 6
+
+
 def random_life(rng, steps, gamma, lmbda):
     """Invent one agent's rows from a list of whole lives, and work out each life's targets by the definition."""
     rows, targets = [], []
