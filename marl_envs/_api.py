@@ -9,3 +9,4 @@ from marl_envs.registry import make as make
 from marl_envs.runners import *  # noqa: F403
 from marl_envs.specs import *  # noqa: F403
 from marl_envs.transforms import *  # noqa: F403
+from marl_envs.video import record as record

@@ -1,0 +1,156 @@
+"""Recording a policy's play to a GIF or an MP4."""
+
+import contextlib
+import itertools
+import math
+import operator
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from marl_envs.envs import EnvBase
+from marl_envs.envs.frames import _MOST_TILES
+from marl_envs.envs.player import Player, Policy
+
+_NEEDS = {".gif": ("imageio", "PIL"), ".mp4": ("imageio", "PIL", "imageio_ffmpeg")}
+
+
+def record(
+    env: EnvBase,
+    policy: Policy | None,
+    path: str | os.PathLike[str],
+    *,
+    index: int | tuple[int, ...] | None = None,
+    episodes: int = 1,
+    max_steps: int = 500,
+    fps: float = 15,
+    max_size: int | None = 720,
+    seed: int | None = None,
+) -> int:
+    """Reset `env`, play `policy` (None plays at random) and write a GIF or an MP4. Return the number of pictures.
+
+    Each episode is shown from its first state to its final one. If recording fails, what was at `path` stays.
+
+    Args:
+        path: ends in `.gif` or `.mp4`. Missing folders are made.
+        index: the env of the batch to show; None tiles the first 16.
+        episodes: the clip ends once each env that is shown has finished this many, or after `max_steps` steps.
+        max_size: larger pictures are scaled down until their longer side has this many pixels; None keeps them.
+
+    >>> import marl_envs as me
+    >>> env = me.make("pettingzoo:mpe/simple", max_cycles=2, render_mode="rgb_array")
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     me.record(env, None, f"{folder}/random.gif", max_size=64)
+    3
+    """
+    if not isinstance(env, EnvBase):
+        raise TypeError(f"record needs an EnvBase, got {type(env).__name__}. Wrap a simulator in its adapter.")
+    counts = {"episodes": episodes, "max_steps": max_steps} | ({} if max_size is None else {"max_size": max_size})
+    for name, value in counts.items():
+        if not hasattr(value, "__index__") or operator.index(value) < 1:
+            raise ValueError(f"{name} must be an integer of at least 1, got {value!r}.")
+    if not 0 < fps < math.inf:
+        raise ValueError(f"fps must be above 0, got {fps}.")
+    path = Path(path)
+    kind = path.suffix.lower()
+    if kind not in _NEEDS or path.is_dir():
+        raise ValueError(f"Expected the path of a .gif or .mp4 file, got {str(path)!r}.")
+    _require(_NEEDS[kind])
+    write = _write_gif if kind == ".gif" else _write_mp4
+    with torch.no_grad():
+        env.reset(seed=seed)
+        pictures = _fitted(_pictures(Player(env, policy), index, episodes, max_steps), max_size)
+        first = next(pictures)  # An env that cannot draw fails here, before anything is on disk.
+        with _replacing(path) as draft:
+            return write(draft, itertools.chain([first], pictures), fps)
+
+
+def _pictures(
+    player: Player, index: int | tuple[int, ...] | None, episodes: int, max_steps: int
+) -> Iterator[np.ndarray]:
+    env = player.env
+    yield env.render(index)
+    places = torch.arange(env.batch_size.numel())
+    if isinstance(index, tuple):
+        places = places.reshape(env.batch_size)
+    shown = places[slice(_MOST_TILES) if index is None else index]
+    finished = torch.zeros_like(shown)
+    for step in range(1, max_steps + 1):
+        player.step(reset=False)
+        yield env.render(index)
+        ended = env.is_done.flatten().cpu()[shown]
+        finished += ended
+        if step == max_steps or bool((finished >= episodes).all()):
+            return
+        player.restart()
+        if ended.any():
+            yield env.render(index)
+
+
+def _fitted(pictures: Iterable[np.ndarray], max_size: int | None) -> Iterator[np.ndarray]:
+    """Give every picture the size of the first, scaled down to `max_size`: a clip has only one size."""
+    from PIL import Image
+
+    size = None
+    for picture in pictures:
+        height, width = picture.shape[:2]
+        if size is None:
+            scale = min(1.0, (max_size or math.inf) / max(height, width))
+            size = (max(1, round(width * scale)), max(1, round(height * scale)))
+        yield (
+            picture
+            if size == (width, height)
+            else np.array(Image.fromarray(picture).resize(size, Image.Resampling.BOX))
+        )
+
+
+def _write_gif(path: Path, pictures: Iterable[np.ndarray], fps: float) -> int:
+    # A GIF counts in hundredths of a second, and viewers play anything under two of them at a tenth of a second.
+    duration = 10 * max(2, round(100 / fps))
+    count = 0
+    with import_module("imageio.v3").imopen(path, "w", plugin="pillow") as file:
+        for picture in pictures:
+            # All pictures stay in memory until the file closes; `bits` makes that one byte a pixel.
+            file.write(picture, is_batch=False, bits=8, duration=duration, loop=0)
+            count += 1
+    return count
+
+
+def _write_mp4(path: Path, pictures: Iterable[np.ndarray], fps: float) -> int:
+    count = 0
+    with import_module("imageio.v2").get_writer(path, format="FFMPEG", fps=fps, macro_block_size=2) as file:
+        for picture in pictures:
+            height, width = picture.shape[:2]
+            file.append_data(np.pad(picture, ((0, height % 2), (0, width % 2), (0, 0)), "edge"))
+            count += 1
+    # imageio does not look at how ffmpeg exits.
+    if not path.exists() or not path.stat().st_size:
+        raise RuntimeError("ffmpeg wrote no video; its messages are above. A .gif does not need it.")
+    return count
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, and move that file to `path` if all goes well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".recording-", dir=path.parent) as folder:
+        draft = Path(folder) / f"clip{path.suffix.lower()}"
+        yield draft
+        draft.replace(path)
+
+
+def _require(modules: Iterable[str]) -> None:
+    for module in modules:
+        try:
+            import_module(module)
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                f"{error.name!r} is not installed. It comes with the extra 'video': "
+                'in the marl_envs checkout, run `pip install ".[video]"`.',
+                name=error.name,
+            ) from error
