@@ -84,12 +84,13 @@ class Layout:
         infos: Sequence[Mapping[Key, Any]],
         group_map: Mapping[GroupKey, Sequence[str]] | None = None,
         pad: bool = False,
-        declared: Mapping[Key, Leaf] | None = None,
+        declared: Mapping[Key, Leaf | None] | None = None,
     ) -> None:
         self.num_envs: int = sim.num_envs
         self.pad = pad
         self.kind = "continuous" if sim.continuous_actions else "multi" if sim.multidiscrete_actions else "discrete"
         self.left_out: dict[Key, str] = {}
+        self._unwanted = {key for key, leaf in (declared or {}).items() if leaf is None}
         names = [agent.name for agent in sim.agents]
         if len(set(names)) < len(names) or not names:
             raise ValueError(f"The scenario's policy agents are named {names}. Each needs a name of its own.")
@@ -110,6 +111,10 @@ class Layout:
                 group.observation[leaf_key] = self._padded(group, leaf_key, [seen[i] for i in members])
             self._add_info(group, [infos[i] for i in members], declared or {})
             self.groups.append(group)
+
+    def wants(self, key: Key) -> bool:
+        """Return False for an info key that the user has asked to leave out."""
+        return not any(key[:depth] in self._unwanted for depth in range(1, len(key) + 1))
 
     def _actions(self, space: Any) -> Actions:
         if self.kind == "continuous":
@@ -135,9 +140,9 @@ class Layout:
             )
         return leaf
 
-    def _add_info(self, group: Group, infos: list[Mapping[Key, Any]], declared: Mapping[Key, Leaf]) -> None:
-        group.info.update(declared)
-        for key in dict.fromkeys(key for info in infos for key in info if key not in declared):
+    def _add_info(self, group: Group, infos: list[Mapping[Key, Any]], declared: Mapping[Key, Any]) -> None:
+        group.info.update({key: leaf for key, leaf in declared.items() if leaf is not None})
+        for key in dict.fromkeys(key for info in infos for key in info if key not in declared and self.wants(key)):
             values = [info[key] for info in infos if key in info]
             if not all(isinstance(value, Tensor) and value.shape[:1] == (self.num_envs,) for value in values):
                 self.left_out[key] = "not a tensor with a row for each env"

@@ -52,3 +52,10 @@ def reset(sim: Sim, index: int | None = None) -> None:
 def render(sim: Sim, index: int) -> Any:
     """Draw one env as an RGB array."""
     return _bare(type(sim), "render")(sim, mode="rgb_array", env_index=index)
+
+
+def holds_rows(owner: Any) -> bool:
+    """Return whether `owner` is one of VMAS's records of a body's state or action, which have a row for each env."""
+    from vmas.simulator.core import Action, EntityState
+
+    return isinstance(owner, EntityState | Action)

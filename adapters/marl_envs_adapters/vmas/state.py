@@ -3,7 +3,9 @@
 import enum
 import functools
 import logging
+import pathlib
 import random
+import re
 import types
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
@@ -19,9 +21,22 @@ Path = tuple[str | int, ...]
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic, torch.device, torch.dtype)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_LEAVES = (*PLAIN, Tensor, np.ndarray, set, frozenset, *GENERATORS, type, types.ModuleType, logging.Logger)
+_KINDS: dict[str, Any] = {
+    "plain": PLAIN,
+    "tensor": Tensor,
+    "array": np.ndarray,
+    "set": set | frozenset,
+    "generator": GENERATORS,
+    "fixed": (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger, pathlib.PurePath, re.Pattern),
+    "tuple": tuple,
+    "list": list | deque,
+    "dict": dict,
+    "function": types.FunctionType,
+    "bound": types.MethodType | functools.partial,
+}
+_LEAVES = frozenset({"plain", "tensor", "array", "set", "generator", "fixed"})
 # These describe or draw the simulator, and play no part in an episode.
-_NOT_STATE = frozenset({"action_space", "observation_space", "viewer", "headless", "visible_display", "text_lines"})
+NOT_STATE = frozenset({"action_space", "observation_space", "viewer", "headless", "visible_display", "text_lines"})
 
 
 class Slot(NamedTuple):
@@ -69,6 +84,14 @@ class _Items:
             self.slot.set(getattr(type(old), "_make", type(old))((*old[:index], value, *old[index + 1 :])))
 
 
+@functools.lru_cache(maxsize=1024)
+def kind_of(cls: type) -> str:
+    """Return how values of a class are treated: a key of `_KINDS`, or "object"."""
+    if str(cls.__module__).partition(".")[0] in ("marl_envs", "marl_envs_adapters") and not issubclass(cls, Tensor):
+        return "fixed"  # a scenario may refer to the env that wraps it
+    return next((kind for kind, bases in _KINDS.items() if issubclass(cls, bases)), "object")
+
+
 def is_plain(value: Any) -> bool:
     """Return whether `value` is immutable and compares by value: a number, a string, or a tuple of such."""
     return isinstance(value, PLAIN) or (isinstance(value, tuple | frozenset) and all(map(is_plain, value)))
@@ -84,60 +107,66 @@ def roots(sim: Sim) -> dict[str, Any]:
     return found
 
 
-def walk(sim: Sim, names: Collection[str] | None = None, extra: Iterable[tuple[Path, Slot]] = ()) -> dict[Path, Slot]:
+def walk(
+    sim: Sim,
+    names: Collection[str] | None = None,
+    extra: Iterable[tuple[Path, Slot]] = (),
+    extra_names: Collection[str] | None = None,
+) -> dict[Path, Slot]:
     """Return every slot that can be reached from the simulator, parents first, by paths that any process agrees on.
 
     The walk enters objects, lists, deques, dicts, closures and tuples that are not plain, each once; the slots that
-    hold those are returned too. With `names`, it follows only attributes of those names. It also enters `extra` slots.
+    hold those are returned too. With `names`, it follows only attributes of those names. Last it enters the `extra`
+    slots, where it follows `extra_names` if those are given.
     """
     tops = roots(sim)
-    seen = {id(top): name for name, top in tops.items()}
-    labels = dict(seen)
-    queue = deque(extra)
-    for name, top in tops.items():
-        queue.extend(_attributes((name,), top, names))
+    labels = {id(top): name for name, top in tops.items()}
+    seen = set(labels)
     slots: dict[Path, Slot] = {}
-    while queue:
-        path, slot = queue.popleft()
-        if path[0] == "env" and path[1] in _NOT_STATE:
-            continue
-        slots[path] = slot
-        value = slot.holder[slot.key]
-        if isinstance(value, _LEAVES) or id(value) in seen:
-            continue
-        if isinstance(value, tuple):
-            if not is_plain(value):
-                items = _Items(slot)
-                queue.extend(((*path, i), Slot(items, i, slot.owner)) for i in range(len(value)))
-            continue
-        seen[id(value)] = ""
-        if isinstance(value, list | deque):
-            queue.extend(((*path, i), Slot(value, i, slot.owner)) for i in range(len(value)))
-        elif isinstance(value, dict):
-            queue.extend(((*path, _label(key, i, labels)), Slot(value, key, slot.owner)) for i, key in enumerate(value))
-        elif isinstance(value, types.FunctionType):
-            queue.extend(_cells(path, value))
-        elif isinstance(value, types.MethodType):
-            queue.append(((*path, "__self__"), Slot(Attributes(value), "__self__", value)))
-        elif isinstance(value, functools.partial):
-            queue.extend(((*path, key), Slot(Attributes(value), key, value)) for key in ("func", "args", "keywords"))
-        else:
-            queue.extend(_attributes(path, value, names))
+    queue = [entry for name, top in tops.items() for entry in _attributes((name,), top, names)]
+    queue = [(path, slot) for path, slot in queue if path[0] != "env" or path[1] not in NOT_STATE]
+    for entries, follow in ((queue, names), (list(extra), names if extra_names is None else extra_names)):
+        for path, slot in entries:  # grows as it goes
+            value = slot.holder[slot.key]
+            kind = kind_of(type(value))
+            if kind not in _LEAVES and id(value) not in seen:
+                if kind != "tuple":
+                    seen.add(id(value))
+                entries += _children(path, slot, value, kind, follow, labels)
+        slots.update(entries)
     return slots
 
 
-def _attributes(path: Path, owner: Any, names: Collection[str] | None) -> Iterator[tuple[Path, Slot]]:
+def _children(
+    path: Path, slot: Slot, value: Any, kind: str, names: Collection[str] | None, labels: dict[int, str]
+) -> Iterable[tuple[Path, Slot]]:
+    if kind == "list":
+        return [((*path, i), Slot(value, i, slot.owner)) for i in range(len(value))]
+    if kind == "dict":
+        return [((*path, _label(key, i, labels)), Slot(value, key, slot.owner)) for i, key in enumerate(value)]
+    if kind == "tuple":
+        items = _Items(slot)
+        return [] if is_plain(value) else [((*path, i), Slot(items, i, slot.owner)) for i in range(len(value))]
+    if kind == "function":
+        return cells(path, value)
+    if kind == "bound":
+        keys = ("__self__",) if isinstance(value, types.MethodType) else ("func", "args", "keywords")
+        return [((*path, key), Slot(Attributes(value), key, value)) for key in keys]
+    return _attributes(path, value, names)
+
+
+def _attributes(path: Path, owner: Any, names: Collection[str] | None) -> list[tuple[Path, Slot]]:
     holder = getattr(owner, "__dict__", {})
-    for key in holder:
-        if names is None or key in names:
-            yield (*path, key), Slot(holder, key, owner)
-    for key in _declared_slots(type(owner)):
+    found = [((*path, key), Slot(holder, key, owner)) for key in holder if names is None or key in names]
+    for key in declared_slots(type(owner)):
         if (names is None or key in names) and hasattr(owner, key):
-            yield (*path, key), Slot(Attributes(owner), key, owner)
+            found.append(((*path, key), Slot(Attributes(owner), key, owner)))
+    return found
 
 
 @functools.lru_cache(maxsize=256)
-def _declared_slots(cls: type) -> list[str]:
+def declared_slots(cls: type) -> list[str]:
+    """Return the attributes that a class keeps in `__slots__`."""
     return [
         name
         for base in cls.__mro__
@@ -147,15 +176,21 @@ def _declared_slots(cls: type) -> list[str]:
     ]
 
 
-def _cells(path: Path, function: types.FunctionType) -> Iterator[tuple[Path, Slot]]:
+def cells(path: Path, function: types.FunctionType) -> Iterator[tuple[Path, Slot]]:
+    """Yield the slots of a function's closure."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        if cell != types.CellType():  # an empty cell raises when read
-            yield (*path, name), Slot(Attributes(cell), "cell_contents", function)
+        try:
+            _ = cell.cell_contents
+        except ValueError:  # not yet bound
+            continue
+        yield (*path, name), Slot(Attributes(cell), "cell_contents", function)
 
 
 def _label(key: Any, position: int, labels: dict[int, str]) -> str | int:
-    if type(key) in (str, int):
-        return key  # type: ignore[no-any-return]
+    if isinstance(key, str):
+        return key
+    if isinstance(key, int | np.integer):
+        return int(key)
     if isinstance(key, frozenset):
         return repr(sorted(map(repr, key)))
     return repr(key) if is_plain(key) else labels.get(id(key), f"#{position}")

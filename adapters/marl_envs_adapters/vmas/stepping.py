@@ -92,7 +92,7 @@ class PlainStep:
         stacked = {}
         for group in self.layout.groups:
             for member in group.members:
-                for key in infos[member].keys() - group.info.keys():
+                for key in filter(self.layout.wants, infos[member].keys() - group.info.keys()):
                     self.layout.left_out.setdefault(key, "absent from the first step")
             for key, leaf in group.info.items():
                 stacked[*group.key, *key] = self._stack(group, key, leaf, infos)

@@ -1,0 +1,162 @@
+"""From a name, a scenario or a built env to a simulator, refusing what VMAS would let pass or only assert."""
+
+import copy
+import difflib
+import gc
+import importlib
+import importlib.util
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import marl_envs as me
+from marl_envs_adapters._install import require
+from marl_envs_adapters._naming import unknown_name
+from marl_envs_adapters.vmas import private
+from marl_envs_adapters.vmas.private import Sim
+from marl_envs_adapters.vmas.reach import RESET_HOOKS, STEP_HOOKS, Reach
+from marl_envs_adapters.vmas.state import tensors, walk
+from marl_envs_adapters.vmas.stream import Stream
+
+SIMULATOR_OPTIONS = (
+    "max_steps",
+    "continuous_actions",
+    "multidiscrete_actions",
+    "clamp_actions",
+    "grad_enabled",
+    "dict_spaces",
+    "terminated_truncated",
+)
+_OUR_OPTIONS = ("num_envs", "seed", "group_map", "pad", "info_spec", "frame_skip", "device", "compile")
+_users: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+def bundled() -> dict[str, str]:
+    """Return the module of each scenario that comes with VMAS, by name, without importing VMAS."""
+    spec = importlib.util.find_spec("vmas")
+    if spec is None or spec.origin is None:
+        return {}
+    home = Path(spec.origin).parent
+    files = sorted((file for file in home.glob("scenarios/**/*.py") if file.stem != "__init__"), key=lambda f: f.stem)
+    return {file.stem: ".".join(("vmas", *file.relative_to(home).with_suffix("").parts)) for file in files}
+
+
+def is_built(source: Any) -> bool:
+    return isinstance(source, require("vmas.simulator.environment", "vmas").Environment)
+
+
+def scenario_of(source: Any) -> Any:
+    """Return the scenario object that a name, a scenario class, a scenario or a built env stands for."""
+    base = require("vmas.simulator.scenario", "vmas").BaseScenario
+    if isinstance(source, str):
+        modules = bundled()
+        if (name := source.removesuffix(".py")) not in modules:
+            raise unknown_name("VMAS scenario", source, modules)
+        return importlib.import_module(modules[name]).Scenario()
+    if isinstance(source, type) and issubclass(source, base):
+        return source()
+    if is_built(source):
+        return source.scenario
+    if not isinstance(source, base):
+        raise TypeError(
+            f"VmasEnv takes a scenario's name, a BaseScenario, or what vmas.make_env returns with no wrapper. "
+            f"Got {source!r}."
+        )
+    return source
+
+
+def name_of(scenario: Any) -> str:
+    """Return a bundled scenario's name, or the class name of any other."""
+    cls = type(scenario)
+    if cls.__name__ != "Scenario":
+        return str(cls.__name__)
+    return Path(cls.make_world.__code__.co_filename).stem
+
+
+def claim(scenario: Any, env: Any) -> None:
+    """Note that `env` runs `scenario`. A second world built on the same object would replace the first one's."""
+    if id(scenario) in _users:
+        gc.collect()
+    user = _users.get(id(scenario))
+    if user is not None and not user.is_closed and "unwrapped" in vars(user):
+        raise ValueError(
+            f"This {name_of(scenario)} object already runs in another VmasEnv, and holds that env's world. "
+            "Give each env a scenario object of its own, or pass the class."
+        )
+    _users[id(scenario)] = env
+
+
+def whole(name: str, value: Any) -> int:
+    """Return `value` if it is a positive integer."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value!r}.")
+    return int(value)
+
+
+class _Keyword(str):
+    """A keyword that notes when it is looked up in a dict."""
+
+    found = False
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        equal = str.__eq__(self, other)
+        self.found |= equal is True
+        return equal
+
+
+@contextmanager
+def checked_keywords(scenario: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the keywords to build with, and afterwards refuse any that the scenario neither names nor looked up."""
+    reach = Reach(scenario, [], ("make_world", *RESET_HOOKS, *STEP_HOOKS))
+    doubtful = {key: _Keyword(key) for key in keywords if key not in reach.names | reach.keywords}
+
+    def refusal(unused: list[str]) -> TypeError:
+        known = sorted({*reach.keywords, *SIMULATOR_OPTIONS, *_OUR_OPTIONS} - {*unused, "self", "batch_dim"})
+        near = [match for key in unused for match in difflib.get_close_matches(key, known, n=2)]
+        hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+        return TypeError(
+            f"The VMAS scenario {name_of(scenario)!r} takes no keyword {', '.join(map(repr, unused))}.{hint}"
+        )
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message="Scenario kwargs: ")
+        try:
+            yield {doubtful.get(key, key): value for key, value in keywords.items()}
+        except UserWarning as warning:
+            if not str(warning).startswith("Scenario kwargs: "):
+                raise
+            raise refusal([key for key in keywords if f"{key!r}: " in str(warning)]) from None
+    if unused := [key for key, keyword in doubtful.items() if not keyword.found]:
+        raise refusal(unused)
+
+
+def build(scenario: Any, num_envs: int, device: torch.device, options: dict[str, Any], keywords: dict[str, Any]) -> Sim:
+    """Build a simulator with VMAS's `options` and the scenario's `keywords`."""
+    options = {"continuous_actions": not options.get("multidiscrete_actions"), **options}
+    if options["continuous_actions"] and options.get("multidiscrete_actions"):
+        raise ValueError("Actions cannot be both continuous and multi-discrete. Leave out continuous_actions=True.")
+    if options.get("max_steps") is not None:
+        options["max_steps"] = whole("max_steps", options["max_steps"])
+    if num_envs > 100_000:
+        _require_room(scenario, num_envs, device, options | keywords)
+    return private.build(scenario, num_envs, device=device, **options, **keywords)
+
+
+def _require_room(scenario: Any, num_envs: int, device: torch.device, options: dict[str, Any]) -> None:
+    with Stream(0, device):
+        sample = private.build(copy.deepcopy(scenario), 7, device=device, **options)
+    # The state, a step's results and a pool of starts are all held at once.
+    needed = 3 * num_envs * sum(value.nbytes // 7 for value in tensors(walk(sample)).values() if 7 in value.shape)
+    me.require_memory(needed, f"The VMAS scenario {name_of(scenario)!r} with num_envs={num_envs:,}", device)
+
+
+def forget_carry_over(sim: Sim) -> None:
+    """Clear what a bundled scenario carries from one episode into the next, so that a seed repeats."""
+    if name_of(sim.scenario) == "wind_flocking" and hasattr(sim.scenario, "big_agent"):
+        sim.scenario.big_agent.gravity = sim.scenario.wind  # each step rescales it, and no reset restores it

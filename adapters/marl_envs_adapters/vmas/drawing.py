@@ -1,0 +1,70 @@
+"""RGB frames from VMAS's OpenGL viewer, with or without a display."""
+
+import ctypes.util
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from marl_envs_adapters.vmas import private
+from marl_envs_adapters.vmas.private import Sim
+
+_PACKAGES = {"GL": "libgl1 libgl1-mesa-dri", "GLU": "libglu1-mesa", "EGL": "libegl1 libegl-mesa0"}
+
+
+def _require_libraries() -> None:
+    if not sys.platform.startswith("linux"):
+        return
+    needed = ["GL", "GLU"] if os.environ.get("DISPLAY") else ["GL", "GLU", "EGL"]
+    if missing := [name for name in needed if ctypes.util.find_library(name) is None]:
+        raise RuntimeError(
+            f"Rendering VMAS needs the system libraries {', '.join(f'lib{name}' for name in missing)}. On Debian or "
+            f"Ubuntu: apt-get install {' '.join(_PACKAGES[name] for name in missing)}"
+        )
+
+
+@contextmanager
+def _colour_maps() -> Iterator[None]:
+    """Lend matplotlib the `cm.get_cmap` that it has dropped, and that VMAS calls to draw a density."""
+    if importlib.util.find_spec("matplotlib") is None:
+        yield
+        return
+    import matplotlib
+    import matplotlib.cm
+
+    lent = not hasattr(matplotlib.cm, "get_cmap")
+    if lent:
+        vars(matplotlib.cm)["get_cmap"] = lambda name, size: matplotlib.colormaps[name].resampled(size)
+    try:
+        yield
+    finally:
+        if lent:
+            del vars(matplotlib.cm)["get_cmap"]
+
+
+def frame(sim: Sim, index: int) -> np.ndarray:
+    """Draw one env, as uint8 `[H, W, 3]`."""
+    if sim.viewer is None:
+        _require_libraries()
+    else:
+        sim.viewer.window.switch_to()
+    try:
+        with _colour_maps():
+            return np.array(private.render(sim, index), dtype=np.uint8, order="C")
+    except Exception as error:
+        if sim.viewer is not None:
+            raise
+        raise RuntimeError(
+            f"VMAS could not open an OpenGL window ({error!r}). Without a display it needs an EGL driver: on Debian or "
+            f"Ubuntu, apt-get install {' '.join(_PACKAGES.values())}. Or run under xvfb-run."
+        ) from error
+
+
+def close(sim: Sim) -> None:
+    """Close the simulator's window, if it has one."""
+    if sim.viewer is not None:
+        sim.viewer.close()
+        sim.viewer = None

@@ -1,0 +1,261 @@
+"""`VmasEnv`: a VMAS scenario as a natively batched env."""
+
+import secrets
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+import marl_envs as me
+from marl_envs_adapters._games.building import describe_named
+from marl_envs_adapters._games.info import declared_info
+from marl_envs_adapters.vmas import building, drawing, saving
+from marl_envs_adapters.vmas.layout import Key, Layout, Leaf
+from marl_envs_adapters.vmas.resets import Resets
+from marl_envs_adapters.vmas.skipping import repeat
+from marl_envs_adapters.vmas.spaces import Spaces
+from marl_envs_adapters.vmas.stepping import PlainStep
+from marl_envs_adapters.vmas.stream import Stream
+from marl_envs_adapters.vmas.survey import Survey
+
+
+class VmasEnv(me.EnvBase):
+    """A VMAS scenario as an env with batch size `[num_envs]` and a random stream of its own.
+
+    A group of `n` agents holds `observation` `[B, n, ...]`, `action`, `reward` `[B, n, 1]`, flags and any `info`.
+    `max_steps` truncates; the scenario's `done()` terminates. Attributes of the simulator (`unwrapped`) and of its
+    scenario can be read from the env.
+
+    Args:
+        scenario: a name, a `BaseScenario` or its class, or an env from `vmas.make_env`.
+        num_envs: the batch size; 1 by default, and a built env's own.
+        seed: the first episodes are those of the raw simulator's `reset(seed=seed)`.
+        group_map: the agents of each group, whose key may be nested. By default agents are grouped by name.
+        pad: let agents whose sizes differ share a group; with no `group_map`, all share "agents".
+        info_spec: the spec of one agent's value for each info key that the first step does not show; None drops a key.
+        frame_skip: repeat each action this often, summing rewards, but not past an env's end.
+        device: where the simulator runs.
+        compile: run the step as one compiled graph where that is right; see `compiled`.
+        run_type_checks: check keys, shapes, dtypes and action values on every step.
+        options: VMAS's `max_steps`, `continuous_actions`, `multidiscrete_actions`, `clamp_actions` and `grad_enabled`,
+            and the scenario's own keywords.
+
+    >>> env = VmasEnv("simple_tag", num_envs=8, max_steps=5, seed=0)
+    >>> env.group_map
+    {'adversary': ['adversary_0', 'adversary_1', 'adversary_2'], 'agent': ['agent_0']}
+    >>> env.rollout(100)["adversary", "observation"].shape
+    torch.Size([8, 5, 3, 16])
+    """
+
+    natively_batched = True
+
+    def __init__(
+        self,
+        scenario: Any,
+        num_envs: int | None = None,
+        *,
+        seed: int | None = None,
+        group_map: Mapping[Any, Sequence[str]] | None = None,
+        pad: bool = False,
+        info_spec: Any = None,
+        frame_skip: int = 1,
+        device: torch.device | str | None = None,
+        compile: bool = False,
+        run_type_checks: bool = True,
+        **options: Any,
+    ) -> None:
+        source, scenario = scenario, building.scenario_of(scenario)
+        built = building.is_built(source)
+        if built:
+            num_envs, device = _settled(source, num_envs, device, options)
+        num_envs = building.whole("num_envs", 1 if num_envs is None else num_envs)
+        super().__init__([num_envs], device, respawn=False, run_type_checks=run_type_checks)
+        self.frame_skip = building.whole("frame_skip", frame_skip)
+        declared = {
+            ("info", *key): spec if spec is None else Leaf(tuple(spec.shape), spec.dtype)
+            for key, spec in declared_info({} if info_spec is None else info_spec).items()
+        }
+        building.claim(scenario, self)
+        self._name = building.name_of(scenario)
+        self._stream = Stream(secrets.randbits(32), self.device)
+        self._reseeded = False
+        if seed is not None:
+            self.set_seed(seed)  # make_world may draw too
+        settings = {key: options.pop(key) for key in building.SIMULATOR_OPTIONS if key in options}
+        with torch.inference_mode(False), building.checked_keywords(scenario, options) as keywords:
+            with self._stream:
+                sim = source if built else building.build(scenario, num_envs, self.device, settings, keywords)
+            self._survey = Survey(sim, options)
+        self._layout = Layout(sim, self._survey.observations, self._survey.infos, group_map, pad, declared)
+        self._plain = PlainStep(sim, self._layout, self._stream)
+        self._resets = Resets(self._plain, self._survey, self._name)
+        self._compiled: Any = None
+        if compile:
+            from marl_envs_adapters.vmas.compiled import CompiledStep
+
+            self._compiled = CompiledStep(self._plain, self._stream)
+        settings = {"max_steps": sim.max_steps, "frame_skip": self.frame_skip}
+        self._description = describe_named(self._name, options | settings)
+        self._set_specs(sim)
+        self._reported = 0
+        self._report_info()
+        self.unwrapped = sim
+        if seed is not None:
+            self.set_seed(seed)
+
+    def _set_specs(self, sim: Any) -> None:
+        self._spaces = spaces = Spaces(self._layout, self.device)
+        self._action_keys = [(*group.key, "action") for group in self._layout.groups]
+        self.observation_spec, self.action_spec, self.reward_spec = spaces.observation, spaces.action, spaces.reward
+        flags = {name: me.Binary((*self.batch_size, 1), device=self.device) for name in ("terminated", "truncated")}
+        self.done_spec = me.Composite(flags, shape=self.batch_size)
+        self.group_map = self._layout.group_map
+        if sim.clamp_action and sim.continuous_actions:
+            specs = self.specs
+            specs.clipped.update(self._action_keys)
+            self.specs = specs
+
+    @staticmethod
+    def available() -> list[str]:
+        """Return the names of the scenarios that come with VMAS, or none if it is not installed."""
+        return list(building.bundled())
+
+    @property
+    def compiled(self) -> bool:
+        """Whether steps take the compiled path. It can turn False during a run, with a warning."""
+        return self._compiled is not None and bool(self._compiled.active)
+
+    @property
+    def compile_reason(self) -> str | None:
+        """Why `compiled` is False, or None if it is True."""
+        return "compile=True was not passed" if self._compiled is None else self._compiled.reason
+
+    @property
+    def reset_method(self) -> str:
+        """How some envs are reset while others go on: "pool", "masked" or "reset_at", from fastest to slowest."""
+        return str(self._outside_inference(lambda: self._resets.plan).method)
+
+    @property
+    def reset_reason(self) -> str:
+        """What about the scenario decided `reset_method`."""
+        return str(self._outside_inference(lambda: self._resets.plan).reason)
+
+    @property
+    def reset_leaks(self) -> bool:
+        """Whether resetting one env can disturb the others. The first partial reset that may do so warns."""
+        return self.leaking_state is not None
+
+    @property
+    def leaking_state(self) -> str | None:
+        """The state, shared by all envs, that the scenario's reset of one env changes; None if there is none."""
+        return self._outside_inference(self._resets.leak)  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and not hasattr(type(self), name) and (sim := vars(self).get("unwrapped")):
+            for owner in (sim, sim.scenario):
+                if hasattr(owner, name):
+                    return getattr(owner, name)
+        return object.__getattribute__(self, name)
+
+    def __repr__(self) -> str:
+        return f"VmasEnv({self._name!r}, num_envs={self.batch_size[0]}, device={self.device})"
+
+    def _accept(self, given: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        inputs = super()._accept(given)
+        self._spaces.refuse_padding(inputs)
+        return inputs
+
+    def _step(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
+        actions = {key: tensordict.get(key) for key in self._action_keys}
+        if self.frame_skip == 1:
+            return self._finished(self._outside_inference(self._one_step, actions))
+        return self._finished(
+            self._outside_inference(repeat, lambda: self._one_step(actions), self.frame_skip, self._survey)
+        )
+
+    def _one_step(self, actions: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        if self._compiled is not None:
+            return self._compiled(actions)  # type: ignore[no-any-return]
+        with self._stream:
+            return self._plain(actions)
+
+    def _reset(self, tensordict: TensorDictBase, **options: Any) -> dict[Key, Tensor]:
+        if options:
+            raise TypeError(f"A VMAS reset takes no options, got {sorted(options)}. Set them on env.scenario instead.")
+        targets = tensordict.get("_reset").cpu().numpy().nonzero()[0]
+        if len(targets) < self._layout.num_envs:
+            return self._finished(self._outside_inference(self._resets.some, targets))
+        if self._reseeded:
+            building.forget_carry_over(self.unwrapped)
+            self._reseeded = False
+        return self._finished(self._outside_inference(self._resets.everything))
+
+    @staticmethod
+    def _outside_inference(work: Callable[..., Any], *arguments: Any) -> Any:
+        """Run `work` so that the state it leaves can be written in place later, which inference tensors cannot."""
+        if not torch.is_inference_mode_enabled():
+            return work(*arguments)
+        with torch.inference_mode(False), torch.no_grad():
+            return work(*arguments)
+
+    def _finished(self, outputs: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        if len(self._layout.left_out) > self._reported:
+            self._report_info()
+        return outputs | self._spaces.masks
+
+    def _report_info(self) -> None:
+        new = list(self._layout.left_out.items())[self._reported :]
+        self._reported += len(new)
+        if new:
+            warnings.warn(
+                f"Info of the VMAS scenario {self._name!r} is left out: "
+                + "; ".join(f"{'.'.join(key[1:])!r} ({reason})" for key, reason in sorted(new))
+                + ". To keep a numeric key, declare one agent's value, as in "
+                f"info_spec={{{new[0][0][-1]!r}: me.Unbounded((1,))}}. None in place of the spec drops it quietly.",
+                stacklevel=3,
+            )
+
+    def _set_seed(self, seed: int) -> None:
+        self._stream.seed(seed)
+        self._reseeded = True
+        if "unwrapped" in vars(self):
+            self._resets.restart()
+
+    def _render(self, index: int) -> np.ndarray:
+        # A scenario may draw random numbers as it renders, and watching must not change the episode.
+        with self._survey.trial_stream(), torch.no_grad():
+            return drawing.frame(self.unwrapped, index)
+
+    def _close(self) -> None:
+        drawing.close(self.unwrapped)
+
+    def _identity(self) -> str:
+        return self._description
+
+    def _state_dict(self) -> dict[str, Any]:
+        return {
+            "simulator": saving.save(self._survey),
+            "stream": self._stream.state_dict(),
+            "resets": self._resets.state_dict(),
+            "reseeded": self._reseeded,
+        }
+
+    def _load_state_dict(self, state: dict[str, Any]) -> None:
+        self._outside_inference(saving.load, self._survey, state["simulator"])
+        self._stream.load_state_dict(state["stream"])
+        self._outside_inference(self._resets.load_state_dict, state["resets"])
+        self._reseeded = state["reseeded"]
+
+
+def _settled(sim: Any, num_envs: int | None, device: Any, options: dict[str, Any]) -> tuple[int, torch.device]:
+    """Return a built env's batch size and device, and refuse arguments that come too late to change it."""
+    late = sorted(options)
+    late += ["num_envs"] if num_envs not in (None, sim.num_envs) else []
+    late += ["device"] if device is not None and torch.device(device).type != torch.device(sim.device).type else []
+    if late:
+        raise ValueError(f"This VMAS env is already built, so {late} cannot change it. Pass them to vmas.make_env.")
+    return sim.num_envs, sim.device

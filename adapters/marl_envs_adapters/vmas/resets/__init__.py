@@ -1,0 +1,192 @@
+"""Resetting some envs of a VMAS batch and leaving the others as they are, by the fastest method that is right.
+
+- "pool": one whole-batch reset makes a start and its observation for every row; each is used once, by whichever env
+  ends next. A partial reset is then a few row copies.
+- "masked": a whole-batch reset for each partial one, of which each ended env takes its own row.
+- "reset_at": the scenario's reset of one env, for each; what that does to the other envs' rows is taken back.
+"""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl_envs_adapters.vmas import private
+from marl_envs_adapters.vmas.layout import Key
+from marl_envs_adapters.vmas.resets.guard import Inputs, Settings
+from marl_envs_adapters.vmas.resets.probe import Plan, Probe, one_by_one, reads_the_past
+from marl_envs_adapters.vmas.resets.starts import Column, NotVectorisable, Pool, Starts, draw, observe, write
+from marl_envs_adapters.vmas.state import Path, Slot, show
+from marl_envs_adapters.vmas.stepping import PlainStep
+from marl_envs_adapters.vmas.survey import Survey
+
+
+class Resets:
+    """The resets of one simulator. Each returns the batch's observations and info, right in the rows it reset."""
+
+    def __init__(self, step: PlainStep, survey: Survey, name: str) -> None:
+        self._step, self._survey, self._name = step, survey, name
+        self._plan: Plan | None = None
+        self._first_plan: Plan | None = None
+        self._preview: Plan | None = None
+        self._settings: Settings | None = None
+        self._inputs: Inputs | None = None
+        self._read: list[Path] = []
+        self._pool: Pool | None = None
+        self._leaks: list[Path] | None = None
+        self._warned = False
+
+    @property
+    def plan(self) -> Plan:
+        """The method in use. Asking before the first partial reset gives a forecast, and changes no later draw."""
+        if self._plan is None and self._preview is None:
+            self._preview = Probe(self._step, self._survey).plan(thorough=True)
+        return self._plan or self._preview  # type: ignore[return-value]
+
+    def leak(self) -> str | None:
+        """Name the shared state that a reset of one env changes, as seen so far or else in a trial."""
+        if self._leaks is None:
+            self._leaks = Probe(self._step, self._survey).leaks() if self.plan.method == "reset_at" else None
+        if not self._leaks:
+            return None
+        more = f" and {len(self._leaks) - 3} more" if len(self._leaks) > 3 else ""
+        return ", ".join(map(show, self._leaks[:3])) + more
+
+    def everything(self) -> dict[Key, Tensor]:
+        """Reset the whole batch, as VMAS does."""
+        with self._step.stream:
+            if self._step.sim.grad_enabled:
+                self._cut_graph()
+            private.reset(self._step.sim)
+            return observe(self._step, self._survey)
+
+    def _cut_graph(self) -> None:
+        """Detach what steps wrote. A reward term that is zeroed in place would otherwise drag the old graph along."""
+        for path, slot in self._survey.find().items():
+            if path in self._survey.stepped and getattr(value := slot.get(), "grad_fn", None) is not None:
+                slot.set(value.detach().clone())
+
+    def some(self, targets: np.ndarray) -> dict[Key, Tensor]:
+        """Reset the envs at the indices `targets`."""
+        plan = self._review()
+        if plan.method == "pool" and self._pool is not None and self._pool.used + len(targets) <= self._pool.size:
+            return self._pool.take(targets)
+        with self._step.stream:
+            if plan.method != "reset_at":
+                try:
+                    return self._from_new_starts(plan, targets)
+                except NotVectorisable as reason:
+                    self._adopt(Plan("reset_at", str(reason)))
+            outputs, leaks = one_by_one(self._step, self._survey, targets.tolist())
+        if leaks and not self._warned:
+            self._leaks, self._warned = leaks, True
+            warnings.warn(
+                f"Resetting one env of the VMAS scenario {self._name!r} changes state that the whole batch shares "
+                f"({self.leak()}), so episodes under way in other envs can be disturbed. Keep that state in tensors "
+                "with a row for each env, or let all envs end together.",
+                stacklevel=2,
+            )
+        return outputs
+
+    def _from_new_starts(self, plan: Plan, targets: np.ndarray) -> dict[Key, Tensor]:
+        with torch.set_grad_enabled(self._step.sim.grad_enabled and torch.is_grad_enabled()):
+            starts, slots = draw(self._step, self._survey)
+        if plan.method == "pool" and (path := reads_the_past(starts)) is not None:
+            plan = self._adopt(Plan("masked", f"a reset depends on {show(path)} from the episode before"))
+        shared = [path for path in starts.read if not self._per_env(path, slots)]
+        self._watch(starts.read if plan.method == "pool" else shared, slots)
+        if plan.method == "pool":
+            self._pool = Pool(starts, slots)
+            return self._pool.take(targets)
+        index = torch.from_numpy(targets)
+        write(starts.columns, slots, index, index)
+        return starts.outputs
+
+    def _per_env(self, path: Path, slots: dict[Path, Slot]) -> bool:
+        return path in slots and self._survey.axis(path, slots[path], slots[path].get()) is not None
+
+    def _watch(self, read: list[Path], slots: dict[Path, Slot]) -> None:
+        self._read, self._inputs = read, Inputs(read, slots)
+
+    def _adopt(self, plan: Plan) -> Plan:
+        self._plan, self._pool, self._inputs, self._read = plan, None, None, []
+        return plan
+
+    def _change(self) -> Path | None:
+        """Return what a reset reads that has changed since the plan was made: a tensor, or () for a setting."""
+        if self._settings is None:
+            return ()
+        if not self._settings.untouched():
+            if not self._settings.unchanged():
+                self._settings = None
+                return ()
+            slots = self._survey.find()
+            if self._pool is not None:
+                self._pool.bind(slots)
+            if self._inputs is not None:
+                self._inputs.bind(slots)
+        return None if self._inputs is None else self._inputs.changed()
+
+    def _review(self) -> Plan:
+        """Return the plan, made anew if what it rests on has changed."""
+        plan = self._plan
+        if plan is not None and (plan.method == "reset_at" or (change := self._change()) is None):
+            return plan
+        if plan is not None and change and self._per_env(change, self._survey.find()):
+            return self._adopt(Plan("masked", f"a reset reads {show(change)}, which changes as the envs run"))
+        self._survey.read_code()
+        found = Probe(self._step, self._survey).plan(thorough=plan is None)
+        # A step back to a faster method would be undone by whatever ruled it out before.
+        plan = self._adopt(plan if plan is not None and plan.method == "masked" and found.method == "pool" else found)
+        self._first_plan = self._first_plan or plan
+        self._settings = Settings(self._survey)
+        return plan
+
+    def restart(self) -> None:
+        """Forget what was drawn and learnt since the last seed, so that a seed gives the same episodes every time."""
+        if (
+            self._plan is not None
+            and self._plan == self._first_plan
+            and not (self._pool and self._change() is not None)
+        ):
+            self._adopt(self._plan)
+        else:
+            self._plan = self._first_plan = self._preview = self._pool = self._inputs = None
+
+    def state_dict(self) -> dict[str, Any]:
+        change = None if self._plan is None or self._plan.method == "reset_at" else self._change()
+        state: dict[str, Any] = {"plan": self._plan and tuple(self._plan), "read": list(self._read), "pool": None}
+        state["first_plan"], state["change"] = self._first_plan and tuple(self._first_plan), change
+        if self._pool is not None and change is None:
+            starts = self._pool.starts
+            state["pool"] = {
+                "columns": {path: (each.values.clone(), *each[1:]) for path, each in starts.columns.items()},
+                "outputs": {key: value.clone() for key, value in starts.outputs.items()},
+                "used": self._pool.used,
+            }
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load after the simulator's own state, as the guards are taken from it."""
+        self._plan, self._first_plan = (state[key] and Plan(*state[key]) for key in ("plan", "first_plan"))
+        self._pool = self._inputs = self._settings = None
+        self._read = []
+        if self._plan is None or self._plan.method == "reset_at":
+            return
+        slots, change = self._survey.find(), state["change"]
+        if change and self._per_env(change, slots):
+            self._adopt(Plan("masked", f"a reset reads {show(change)}, which changes as the envs run"))
+        elif change is not None:
+            return
+        else:
+            self._watch(state["read"], slots)
+        self._settings = Settings(self._survey)
+        if (pool := state["pool"]) is not None:
+            columns = {
+                path: Column(values.to(slots[path].get().device, copy=True), *rest)
+                for path, (values, *rest) in pool["columns"].items()
+            }
+            outputs = {key: value.to(self._step.sim.device, copy=True) for key, value in pool["outputs"].items()}
+            self._pool = Pool(Starts(columns, outputs, self._read), slots, pool["used"])

@@ -1,0 +1,86 @@
+"""Giving two runs of a reset the same luck, so that a whole-batch reset and `reset_at` can be compared exactly."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from marl_envs_adapters.vmas.resets.starts import NotVectorisable
+from marl_envs_adapters.vmas.stream import Stream, host_state
+
+_SIZED = frozenset({"rand", "randn", "rand_like", "randn_like"})
+_FILLING = frozenset({"uniform_", "normal_", "random_", "bernoulli_", "exponential_", "randint_like", "cauchy_"})
+_DRAWS = _SIZED | _FILLING | {"randint", "randperm", "normal", "bernoulli", "multinomial", "poisson"}
+_NOT_PARAMETERS = frozenset({"size", "device", "dtype", "generator", "requires_grad", "out"})
+
+
+class Draw(NamedTuple):
+    """One call for random numbers: its distribution, the shape that the batch asked for, and one env's values."""
+
+    law: tuple[Any, ...]
+    shape: torch.Size
+    row: Tensor
+
+
+class SameLuck(TorchFunctionMode):
+    """Without `script`, every env gets the first env's numbers, which are kept in `draws`. With one, they are replayed.
+
+    `NotVectorisable` is raised when a draw is not one for each env, or differs from the script's.
+    """
+
+    def __init__(self, num_envs: int, device: torch.device, telling: bool, script: list[Draw] | None = None) -> None:
+        super().__init__()
+        self._envs, self._telling, self._script = num_envs, telling, script
+        self._stream = Stream(1, device)
+        self.draws: list[Draw] = []
+
+    def __enter__(self) -> "SameLuck":
+        self._before = self._stream.torch_only.read(), host_state()
+        return super().__enter__()  # type: ignore[no-any-return]
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if error[0] is not None:
+            return
+        if host_state() != self._before[1]:
+            raise NotVectorisable("a reset draws from NumPy's or Python's generator, perhaps once for the whole batch")
+        if not all(map(torch.equal, self._stream.torch_only.read(), self._before[0])):
+            raise NotVectorisable("a reset draws in a way that we cannot follow")
+        if self._script is not None and len(self._script) != len(self.draws):
+            raise NotVectorisable("a reset of one env draws fewer numbers than a reset of all")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name not in _DRAWS:
+            return func(*args, **kwargs)
+        if len(self.draws) > 5000:
+            raise NotVectorisable("a reset does not stop drawing on trial")
+        with self._stream.torch_only:
+            result = func(*args, **kwargs)
+        law = self._law(name, args, kwargs)
+        if self._script is None:
+            if name == "randperm" or self._envs not in result.shape:
+                raise NotVectorisable(f"a reset of the whole batch makes one draw ({name}) for all of its envs")
+            draw = Draw(law, result.shape, result.narrow(result.shape.index(self._envs), 0, 1).clone())
+        else:
+            if len(self.draws) == len(self._script) or (draw := self._script[len(self.draws)]).law != law:
+                raise NotVectorisable("a reset of one env draws from other distributions than a reset of all")
+            if result.numel() != draw.row.numel() and not (result.shape == draw.shape and self._telling):
+                raise NotVectorisable("a reset makes a draw that may be one for all envs")
+        self.draws.append(draw)
+        return result.copy_(draw.row if result.shape == draw.shape else draw.row.reshape(result.shape))
+
+    def _law(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        given = () if name in _SIZED else args[1:] if name in _FILLING else args
+        law: list[Any] = [name.removesuffix("_like")]
+        for value in (*given, *(value for key, value in kwargs.items() if key not in _NOT_PARAMETERS)):
+            if isinstance(value, Tensor):
+                if value.shape[:1] == (self._envs,):
+                    if not bool((value == value[:1]).all()):
+                        raise NotVectorisable("a reset draws from a distribution that differs between envs")
+                    value = value[0]
+                law += value.flatten().tolist()
+            elif not isinstance(value, tuple | list):
+                law.append(value)
+        return tuple(law)

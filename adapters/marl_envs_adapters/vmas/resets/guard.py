@@ -1,0 +1,78 @@
+"""Noticing, in microseconds, that something which a reset reads has changed, as under a curriculum."""
+
+from operator import getitem, is_
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from marl_envs_adapters.vmas.sandbox import same, summarise
+from marl_envs_adapters.vmas.state import Path, Slot, kind_of, roots, walk
+from marl_envs_adapters.vmas.survey import Survey
+
+
+class Settings:
+    """The Python-side state that the scenario's reset and observations can read, as it was when last taken."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        self._summary = self._take()
+
+    def _take(self) -> dict[Path, Any]:
+        survey, reach = self._survey, self._survey.reset_reach
+        slots = walk(survey.sim, reach.follow, reach.outside, reach.names)
+        watched = [(slot, slot.get()) for slot in slots.values() if not isinstance(slot.get(), Tensor)]
+        self._holders = [slot.holder for slot, _ in watched]
+        self._keys = [slot.key for slot, _ in watched]
+        self._values = [value for _, value in watched]
+        kinds = [(kind_of(type(value)), value) for value in self._values]
+        self._sized = [value for kind, value in kinds if kind in ("list", "dict")]
+        self._sized += [vars(top) for top in roots(survey.sim).values()]
+        self._sizes = list(map(len, self._sized))
+        self._arrays = [(value, value.tobytes()) for kind, value in kinds if kind == "array"]
+        self._sets = [(value, value.copy()) for kind, value in kinds if kind == "set"]
+        return summarise(survey.sim, slots)
+
+    def untouched(self) -> bool:
+        """Return whether every slot still holds the very same object, unchanged."""
+        try:
+            return (
+                list(map(len, self._sized)) == self._sizes
+                and all(map(is_, map(getitem, self._holders, self._keys), self._values))
+                and all(array.tobytes() == content for array, content in self._arrays)
+                and all(value == content for value, content in self._sets)
+            )
+        except (LookupError, AttributeError):
+            return False
+
+    def unchanged(self) -> bool:
+        """Return whether the values are the same, whichever objects hold them now."""
+        return self._take() == self._summary
+
+
+class Inputs:
+    """The tensors that a reset read, with the values that they had."""
+
+    def __init__(self, paths: list[Path], slots: dict[Path, Slot]) -> None:
+        self._copies = {path: slots[path].get().detach().clone() for path in paths}
+        self.bind(slots)
+
+    def bind(self, slots: dict[Path, Slot]) -> None:
+        """Look in these slots from now on."""
+        self._slots = [(path, slots.get(path), copy) for path, copy in self._copies.items()]
+        self._seen: dict[Path, tuple[Tensor, np.ndarray, bytes]] = {}
+
+    def changed(self) -> Path | None:
+        """Return a tensor whose values have changed. Version counters would miss a write through NumPy or `.data`."""
+        for path, slot, copy in self._slots:
+            live = None if slot is None else slot.holder[slot.key]
+            seen = self._seen.get(path)
+            if seen is not None and seen[0] is live and not live.requires_grad and seen[1].tobytes() == seen[2]:
+                continue
+            if not (isinstance(live, Tensor) and same(live, copy)):
+                return path
+            if type(live) is Tensor and live.is_cpu and not live.requires_grad and live.element_size() != 2:
+                array = live.numpy()
+                array = array[tuple(slice(None if stride else 1) for stride in array.strides) or ...]
+                self._seen[path] = live, array, array.tobytes()
+        return None

@@ -1,0 +1,183 @@
+"""Finding out, by experiment, whether rows of a whole-batch reset can stand in for a scenario's own `reset_at`."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from marl_envs_adapters.vmas import private
+from marl_envs_adapters.vmas.layout import Key
+from marl_envs_adapters.vmas.resets.draws import Draw, SameLuck
+from marl_envs_adapters.vmas.resets.rows import Bookmark
+from marl_envs_adapters.vmas.resets.starts import NotVectorisable, Starts, draw, observe, write
+from marl_envs_adapters.vmas.sandbox import summarise
+from marl_envs_adapters.vmas.state import Path, show, tensors
+from marl_envs_adapters.vmas.stepping import PlainStep, idle_actions, play
+from marl_envs_adapters.vmas.survey import INTERLEAVED, Survey, shifted
+
+
+class Plan(NamedTuple):
+    """How partial resets are done ("pool", "masked" or "reset_at"), and why no faster method is used."""
+
+    method: str
+    reason: str
+
+
+def one_by_one(step: PlainStep, survey: Survey, indices: Iterable[int]) -> tuple[dict[Key, Tensor], list[Path]]:
+    """Reset envs with the scenario's own `reset_at`. Return the outputs, and the leaks that could not be taken back."""
+    bookmark = Bookmark(survey)
+    keep = torch.ones(step.sim.num_envs, dtype=torch.bool)
+    try:
+        for index in indices:
+            keep[index] = False
+            private.reset(step.sim, index)
+        outputs = observe(step, survey)
+    finally:
+        leaks = bookmark.put_back(keep)
+    return outputs, leaks
+
+
+def _noting(name: str) -> Callable[["_Index", Any], Any]:
+    def method(self: "_Index", other: Any) -> Any:
+        if isinstance(other, int | float) and not sys._getframe(1).f_globals.get("__name__", "").startswith("vmas.sim"):
+            self.inspected = True
+        return getattr(int, name)(self, other)
+
+    return method
+
+
+class _Index(int):
+    """An env index that notes when the scenario tests it, as it may then treat envs that we did not try differently."""
+
+    inspected = False
+    __hash__ = int.__hash__
+    __eq__, __ne__ = _noting("__eq__"), _noting("__ne__")
+    __lt__, __le__, __gt__, __ge__ = _noting("__lt__"), _noting("__le__"), _noting("__gt__"), _noting("__ge__")
+    __mod__, __floordiv__, __and__ = _noting("__mod__"), _noting("__floordiv__"), _noting("__and__")
+
+
+def _close(a: Tensor, b: Tensor, tolerance: float = 1e-5) -> bool:
+    return a.shape == b.shape and torch.allclose(a.double(), b.double(), tolerance, tolerance, equal_nan=True)
+
+
+def reads_the_past(starts: Starts) -> Path | None:
+    """Return a tensor that a reset both reads and writes, so that no start can be made ahead of time."""
+    return next((path for path in starts.read if path in starts.columns), None)
+
+
+class Probe:
+    """Trials of the two ways to reset, each in a sandbox and with the same luck."""
+
+    def __init__(self, step: PlainStep, survey: Survey) -> None:
+        self.step, self.survey, self.sim = step, survey, step.sim
+
+    def plan(self, thorough: bool) -> Plan:
+        """Return the fastest method that is right. After a mere change of settings, fewer trials are needed."""
+        if self.sim.num_envs == 1:
+            return Plan("reset_at", "there is only one env")
+        if (path := self.survey.iterator()) is not None:
+            return Plan("reset_at", f"a reset can advance the iterator {show(path)}")
+        self.survey.prepare()
+        with self.survey.trial_stream(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            try:
+                with self.survey.sandbox():
+                    return self._plan(thorough)
+            except NotVectorisable as reason:
+                return Plan("reset_at", str(reason))
+            except Exception as error:  # the scenario's own resets will raise it again if the fault is real
+                return Plan("reset_at", f"a trial of its reset raised {error!r}")
+
+    def leaks(self) -> list[Path]:
+        """Return the shared state that `reset_at` changes in a trial."""
+        if self.sim.num_envs == 1 or self.survey.iterator() is not None:
+            return []
+        self.survey.prepare()
+        with self.survey.trial_stream(), torch.no_grad(), self.survey.sandbox():
+            self._push()
+            return one_by_one(self.step, self.survey, [0])[1]
+
+    def _plan(self, thorough: bool) -> Plan:
+        last = self.sim.num_envs - 1
+        if thorough:
+            self._push()
+        starts = self._compare([last, 0] if thorough else [last], follow=thorough)
+        # What a reset keeps of the episode before shows only if that episode left something to keep.
+        for direction in (1, -1):
+            with self.survey.sandbox():
+                self._shift(direction)
+                self._compare([last // 2], follow=False)
+        if self.sim.grad_enabled:
+            return Plan("masked", "starts made ahead of time would not carry gradients")
+        if (path := reads_the_past(starts)) is not None:
+            return Plan("masked", f"a reset depends on {show(path)} from the episode before")
+        rows = {show(path): column.values.movedim(column.axis, 0) for path, column in starts.columns.items()}
+        for name, values in (rows | {".".join(key): value for key, value in starts.outputs.items()}).items():
+            if not _close(values, values[:1].expand_as(values)):
+                return Plan("masked", f"the start of {name} depends on which env it is")
+        return Plan("pool", "starts depend neither on the env nor on its past")
+
+    def _push(self) -> list[Tensor]:
+        """Take one step with actions that move every agent; return the rewards and observations."""
+        actions = idle_actions(self.sim)
+        for agent, action in zip(self.sim.agents, actions, strict=True):
+            action[:, : agent.action_size] = agent.action.u_range_tensor / 2 if self.sim.continuous_actions else 1
+        rewards, observations, _, done = play(self.sim, actions)
+        return [*rewards, *(leaf for leaves in observations for leaf in leaves.values()), done]
+
+    def _shift(self, direction: int) -> None:
+        slots = self.survey.find()
+        done: set[int] = set()
+        for path, tensor in tensors(slots).items():
+            fixed = 0 in tensor.stride() or isinstance(tensor, torch.nn.Parameter)
+            if not fixed and self.survey.axis(path, slots[path], tensor) is not None and id(tensor) not in done:
+                done.add(id(tensor))
+                tensor.copy_(shifted(tensor, direction))
+
+    def _luck(self, script: list[Draw] | None = None) -> SameLuck:
+        return SameLuck(self.sim.num_envs, torch.device(self.sim.device), self.survey.is_telling(), script)
+
+    def _compare(self, indices: list[int], follow: bool) -> Starts:
+        """Raise unless both ways give each of `indices` the same state and outputs; with `follow`, steps too."""
+        with self._luck() as luck:
+            starts, _ = draw(self.step, self.survey)
+        for index in map(_Index, indices):
+            with self.survey.sandbox():
+                with self._luck(luck.draws):
+                    outputs, leaks = one_by_one(self.step, self.survey, [index])
+                if index.inspected:
+                    raise NotVectorisable("a reset branches on env_index")
+                if leaks:
+                    raise NotVectorisable(f"a reset of one env changes {show(leaks[0])}, which all envs share")
+                theirs = self._rows(index)
+                after = self._play_on() if follow else []
+            with self.survey.sandbox() as box:
+                rows = torch.tensor([int(index)])
+                write(starts.columns, box.slots, rows, rows)
+                self._agree(self._rows(index), theirs)
+                self._agree({k: v[index] for k, v in starts.outputs.items()}, {k: v[index] for k, v in outputs.items()})
+                if follow and not all(_close(a, b, 1e-3) for a, b in zip(self._play_on(), after, strict=True)):
+                    raise NotVectorisable("the steps after a reset differ between the two ways to reset")
+            follow = False
+        return starts
+
+    def _play_on(self) -> list[Tensor]:
+        with self.survey.trial_stream():
+            return self._push() + self._push()
+
+    def _rows(self, index: int) -> dict[Any, Any]:
+        """Return all that one env's next step can read: its rows, what the envs share, and the Python-side state."""
+        slots = self.survey.find()
+        state: dict[Any, Any] = summarise(self.sim, slots)
+        for path, tensor in tensors(slots).items():
+            axis = self.survey.axis(path, slots[path], tensor)
+            state[path] = (tensor if axis in (None, INTERLEAVED) else tensor.select(axis or 0, index)).clone()
+        return {path: value for path, value in state.items() if path not in self.survey.scratch}
+
+    def _agree(self, ours: Mapping[Any, Any], theirs: Mapping[Any, Any]) -> None:
+        for path in {**ours, **theirs}:
+            a, b = ours.get(path), theirs.get(path)
+            if not (_close(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else type(a) is type(b) and a == b):
+                raise NotVectorisable(f"a reset of one env and a reset of all treat {show(path)} differently")

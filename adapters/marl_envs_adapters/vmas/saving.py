@@ -1,0 +1,261 @@
+"""A simulator's whole state as tensors and plain values, and its return into a simulator that was built the same way.
+
+Saved state holds no code. Loading writes into the objects that are there, and makes any that are missing from classes
+that the process has already imported.
+"""
+
+import enum
+import hashlib
+import sys
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl_envs_adapters.vmas.sandbox import generator_state, set_generator_state
+from marl_envs_adapters.vmas.state import NOT_STATE, Path, cells, declared_slots, is_plain, kind_of, roots, show, walk
+from marl_envs_adapters.vmas.survey import Survey
+
+_AS_THEY_ARE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.Size)
+_CONTAINERS = {"list": list, "deque": deque, "set": set, "dict": dict}
+_ABSENT = object()
+
+
+def _name(value: Any) -> str:
+    """Name a class or function in a way that holds whether its module is imported or run as a script."""
+    return str(getattr(value, "__qualname__", None) or getattr(value, "__name__", None) or type(value).__qualname__)
+
+
+def _members(value: Any) -> dict[str, Any]:
+    held = {name: getattr(value, name) for name in declared_slots(type(value)) if hasattr(value, name)}
+    return {**getattr(value, "__dict__", {}), **held}
+
+
+class _Encoder:
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+        self.numbers: dict[int, Any] = {id(top): name for name, top in roots(survey.sim).items()}
+        self.memory: list[Tensor] = []
+        self._blocks: dict[int, int] = {}
+        self._alive: list[Any] = []
+
+    def members(self, value: Any, path: Path) -> dict[str, Any]:
+        members = {name: item for name, item in _members(value).items() if path != ("env",) or name not in NOT_STATE}
+        return {str.__str__(name): self.encode(item, (*path, name)) for name, item in members.items()}
+
+    def encode(self, value: Any, path: Path) -> Any:
+        if type(value) in _AS_THEY_ARE:
+            return value
+        kind = kind_of(type(value))
+        if isinstance(value, enum.Enum):
+            return "enum", type(value).__module__, _name(type(value)), value.name
+        if isinstance(value, np.generic):
+            return "scalar", value.dtype.str, value.tobytes()
+        if isinstance(value, str):
+            return "".join(value)
+        if isinstance(value, tuple | frozenset | range):
+            items = (value.start, value.stop, value.step) if isinstance(value, range) else value
+            encoded = [self.encode(item, (*path, i)) for i, item in enumerate(items)]
+            return "tuple", type(value).__module__, _name(type(value)), encoded
+        if kind in ("plain", "fixed", "bound"):
+            return ("complex", value.real, value.imag) if isinstance(value, complex) else ("fixed", _name(value))
+        if id(value) in self.numbers:
+            return "same", self.numbers[id(value)]
+        self._alive.append(value)
+        number = self.numbers[id(value)] = len(self.numbers)
+        return kind, number, type(value).__module__, _name(type(value)), self._content(kind, value, path)
+
+    def _content(self, kind: str, value: Any, path: Path) -> Any:
+        if kind == "tensor":
+            storage = value.untyped_storage()
+            if storage.data_ptr() not in self._blocks:
+                self._blocks[storage.data_ptr()] = len(self.memory)
+                self.memory.append(torch.empty(0, dtype=torch.uint8, device=value.device).set_(storage).clone())
+            place = value.storage_offset(), tuple(value.shape), value.stride()
+            return self._blocks[storage.data_ptr()], value.is_cpu, value.dtype, place
+        if kind == "array":
+            if value.dtype.hasobject or value.dtype.names:
+                return None, value.shape, self.encode(value.ravel().tolist(), path)
+            return value.dtype.str, value.shape, value.tobytes()
+        if kind == "generator":
+            return self.encode(generator_state(value), path)
+        if kind in ("list", "set"):
+            return getattr(value, "maxlen", None), [self.encode(item, (*path, i)) for i, item in enumerate(value)]
+        if kind == "dict":
+            return [(self.encode(key, path), self.encode(item, (*path, str(key)))) for key, item in value.items()]
+        if kind == "function":
+            return _name(value), {at[-1]: self.encode(slot.get(), at) for at, slot in cells(path, value)}
+        opaque = isinstance(value, Iterator) or not (hasattr(value, "__dict__") or declared_slots(type(value)))
+        if opaque and not _is_inert(value) and not self.survey.names.isdisjoint(path[1:]):
+            raise NotImplementedError(
+                f"This VMAS env cannot be saved exactly: {show(path)} is a {type(value).__name__}, whose state cannot "
+                "be read. Keep the scenario's state in tensors, arrays, numbers, lists, dicts and plain objects."
+            )
+        return None if opaque else self.members(value, path)
+
+
+def _is_inert(value: Any) -> bool:
+    return type(value) is object or isinstance(value, slice | np.dtype | np.ufunc) or value is Ellipsis
+
+
+class _Decoder:
+    def __init__(self, survey: Survey, memory: list[Tensor]) -> None:
+        self.device = survey.sim.device
+        self.made: dict[Any, Any] = dict(roots(survey.sim))
+        self._memory, self._storages = memory, dict[int, Any]()
+        self._claimed = {id(top) for top in self.made.values()}
+        live = [slot.get() for slot in survey.find().values()]
+        self._known = {_name(type(value)): type(value) for value in live}
+        self._code = {_name(value): value for value in live if kind_of(type(value)) in ("function", "fixed", "bound")}
+
+    def fill(self, target: Any, saved: dict[str, Any], path: Path) -> None:
+        current, in_slots = _members(target), declared_slots(type(target))
+        for name in current.keys() - saved.keys() - (NOT_STATE if path == ("env",) else set()):
+            object.__delattr__(target, name) if name in in_slots else vars(target).pop(name)
+        for name, item in saved.items():
+            value = self.decode(item, current.get(name, _ABSENT), (*path, name))
+            object.__setattr__(target, name, value) if name in in_slots else vars(target).update({name: value})
+
+    def _class(self, module: str, name: str, path: Path) -> Any:
+        found: Any = sys.modules.get(module)
+        for part in name.split("."):
+            found = getattr(found, "__dict__", {}).get(part)
+        found = self._known.get(name, found)
+        if not isinstance(found, type):
+            raise ValueError(f"Cannot load {show(path)}: its class {module}.{name} is not imported in this process.")
+        return found
+
+    def decode(self, saved: Any, old: Any, path: Path) -> Any:
+        if type(saved) is not tuple:
+            return saved
+        kind, *rest = saved
+        if kind == "same":
+            return self.made[rest[0]]
+        if kind == "enum":
+            return self._class(rest[0], rest[1], path)[rest[2]]
+        if kind == "scalar":
+            return np.frombuffer(rest[1], rest[0])[0] if rest[1] else np.dtype(rest[0]).type()
+        if kind == "complex":
+            return complex(*rest)
+        if kind == "fixed":
+            return self._existing(rest[0], old, path)
+        if kind == "tuple":
+            cls, olds = self._class(rest[0], rest[1], path), dict(enumerate(old if isinstance(old, tuple) else ()))
+            items = [self.decode(item, olds.get(i, _ABSENT), (*path, i)) for i, item in enumerate(rest[2])]
+            return (
+                range(*items) if cls is range else frozenset(items) if cls is frozenset else tuple.__new__(cls, items)
+            )
+        number, module, name, content = rest
+        fits = _name(type(old)) == name and old is not _ABSENT and id(old) not in self._claimed
+        if kind in ("tensor", "array"):
+            value = self._tensor(content, old) if kind == "tensor" else self._array(content, path)
+        elif kind == "function":
+            value = self._existing(content[0], old, path)
+        elif fits or (kind == "object" and content is None):
+            value = None if old is _ABSENT else old
+        else:
+            value = self._new(kind, self._class(module, name, path), content, path)
+        self.made[number] = value
+        self._claimed.add(id(value))
+        self._refill(kind, value, content, path)
+        return value
+
+    def _existing(self, name: str, old: Any, path: Path) -> Any:
+        if old is not _ABSENT and _name(old) == name:
+            return old
+        if name == "device":
+            return torch.device(self.device)
+        if name not in self._code:
+            raise ValueError(f"Cannot load {show(path)}: it was {name}, which this env's scenario does not hold.")
+        return self._code[name]
+
+    def _new(self, kind: str, cls: type, content: Any, path: Path) -> Any:
+        if kind == "generator":
+            if cls is np.random.Generator:
+                return np.random.default_rng()
+            return cls()
+        if cls is deque:
+            return deque(maxlen=content[0])
+        if kind != "object" and cls not in _CONTAINERS.values() and cls.__name__ not in ("OrderedDict", "Counter"):
+            raise ValueError(f"Cannot load {show(path)}: this env has no {cls.__name__} there, and we cannot make one.")
+        return cls.__new__(cls)  # type: ignore[call-overload]
+
+    def _refill(self, kind: str, value: Any, content: Any, path: Path) -> None:
+        if kind == "generator":
+            set_generator_state(value, self.decode(content, _ABSENT, path))
+        elif kind in ("list", "set"):
+            olds = dict(enumerate(value))
+            items = [self.decode(item, olds.get(i, _ABSENT), (*path, i)) for i, item in enumerate(content[1])]
+            value.clear()
+            value.update(items) if kind == "set" else value.extend(items)
+        elif kind == "dict":
+            olds, pairs = dict(value), {}
+            for key, item in content:
+                key = self.decode(key, _ABSENT, path)
+                pairs[key] = self.decode(item, olds.get(key, _ABSENT), (*path, str(key)))
+            value.clear()
+            value.update(pairs)
+        elif kind == "function":
+            for at, slot in cells(path, value):
+                if at[-1] in content[1]:
+                    slot.set(self.decode(content[1][at[-1]], slot.get(), at))
+        elif kind == "object" and content is not None:
+            self.fill(value, content, path)
+
+    def _tensor(self, content: Any, old: Any) -> Tensor:
+        block, on_cpu, dtype, place = content
+        device = "cpu" if on_cpu else self.device
+        if block not in self._storages:
+            self._storages[block] = self._memory[block].to(device, copy=True).untyped_storage()
+        value = torch.empty(0, dtype=dtype, device=device).set_(self._storages[block], *place)
+        if isinstance(old, Tensor) and old.is_leaf and (old.requires_grad or isinstance(old, torch.nn.Parameter)):
+            old.detach().copy_(value)  # an optimiser knows it by identity
+            return old
+        return value
+
+    def _array(self, content: Any, path: Path) -> np.ndarray:
+        dtype, shape, data = content
+        if dtype is None:
+            return np.fromiter(self.decode(data, _ABSENT, path), object).reshape(shape)
+        return np.frombuffer(data, dtype).reshape(shape).copy()
+
+
+def _outside(survey: Survey) -> dict[str, str]:
+    """Digest the module globals and class attributes that the scenario uses. They are not the env's to restore."""
+    inside = walk(survey.sim)
+    digests = {}
+    for path, slot in survey.find().items():
+        value = slot.get()
+        if path not in inside and isinstance(value, Tensor | np.ndarray):
+            value = value.tolist()
+        elif path in inside or not is_plain(value) or isinstance(value, frozenset):
+            continue
+        # The module's name is left out, as a script is __main__ in one process and imported in another.
+        digests[show(path[2:])] = hashlib.sha1(repr(value).encode(), usedforsecurity=False).hexdigest()[:12]
+    return digests
+
+
+def save(survey: Survey) -> dict[str, Any]:
+    """Return the simulator's state, or raise `NotImplementedError` with the part that cannot be saved."""
+    encoder = _Encoder(survey)
+    objects = {name: encoder.members(top, (name,)) for name, top in roots(survey.sim).items()}
+    return {"objects": objects, "memory": encoder.memory, "outside": _outside(survey)}
+
+
+def load(survey: Survey, state: dict[str, Any]) -> None:
+    """Give the simulator a state from `save`."""
+    tops = roots(survey.sim)
+    if tops.keys() != state["objects"].keys():
+        raise ValueError(f"This state is of a world with other entities: {sorted(tops.keys() ^ state['objects'])}.")
+    here = _outside(survey)
+    if differing := [name for name in here | state["outside"] if here.get(name) != state["outside"].get(name)]:
+        raise ValueError(
+            f"The scenario uses {differing[0]}, a module global or class attribute, whose value is not what it was "
+            "when this state was saved. Set it back before loading, or keep it on the scenario object."
+        )
+    decoder = _Decoder(survey, state["memory"])
+    for name, members in state["objects"].items():
+        decoder.fill(tops[name], members, (name,))
