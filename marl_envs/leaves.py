@@ -120,8 +120,8 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
 
 
 def where(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    """Take `new` under a level's `mask` (`[*level, 1]`) and `old` elsewhere; both are `[*level, ...]`."""
-    extra = old.ndim - mask.ndim
+    """Take `new` under a level's `mask` (`[*level, 1]`) and `old` elsewhere; each is `[*level, ...]` or 0-d."""
+    extra = max(new.ndim, old.ndim) - mask.ndim
     return torch.where(mask if extra == 0 else mask.reshape(mask.shape[:-1] + (1,) * (extra + 1)), new, old)
 
 

@@ -80,7 +80,7 @@ def _ids_like(name: str, known: list[str]) -> list[str]:
     ids = []
     for prefix in known:
         try:
-            names = getattr(load_adapter(prefix), "available", list)()
+            names: list[str] = getattr(load_adapter(prefix), "available", list)()
         except ImportError:
             continue
         near = difflib.get_close_matches(name, names, n=2, cutoff=0.7)

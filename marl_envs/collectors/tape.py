@@ -81,8 +81,8 @@ class Tape:
         self.expect(forms_of(new))
         if not expected:
             warnings.warn(
-                f"The policy wrote {[public_key(key) for key in new]} for the first time. It is kept, with zeros in the "
-                "frames before, but earlier batches lack it. Write it on every call, or declare it in policy.spec.",
+                f"The policy wrote {[public_key(key) for key in new]} for the first time. It is kept, with zeros in "
+                "the frames before, but earlier batches lack it. Write it on every call, or declare it in policy.spec.",
                 stacklevel=2,
             )
 
@@ -98,6 +98,6 @@ def _fitted(key: Key, value: Tensor, shape: torch.Size, dtype: torch.dtype) -> T
     integers = dtype == torch.int64 and not value.is_floating_point()
     if value.shape != shape or not (floats or integers):
         raise ValueError(
-            f"{public_key(key)!r} must stay {list(shape)} {dtype} for the whole run, got {list(value.shape)} {value.dtype}."
+            f"{public_key(key)!r} must stay {list(shape)} {dtype} all run, got {list(value.shape)} {value.dtype}."
         )
     return value.to(dtype)

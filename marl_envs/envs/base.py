@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from marl_envs.saving import State, load_or_roll_back, seal, unseal
 from marl_envs.seeds import action_seed, checked_seed, next_seed
 from marl_envs.specs.base import Device, Shape
 
-HookResult = TensorDictBase | Mapping[Any, Tensor]
+HookResult: TypeAlias = TensorDictBase | Mapping[Any, Tensor]
 
 
 class EnvBase(Declared, ABC):
@@ -187,7 +187,7 @@ class EnvBase(Declared, ABC):
         return roll_out(self, max_steps, policy, given, nodes, callback, break_when_any_done, auto_cast_to_device)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        """Seed this env and return a seed for the next one. `static_seed` gives every copy in a runner the same seed."""
+        """Seed this env and return a seed for the next one. `static_seed` gives all copies in a runner the same."""
         self._last_seed = seed = checked_seed(seed)
         self.rng.manual_seed(seed)
         self._action_rng.manual_seed(action_seed(seed))
@@ -217,7 +217,7 @@ class EnvBase(Declared, ABC):
         return seal(self._describe(), self._save())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict()`. State from a different env or a newer release is refused, and nothing changes."""
+        """Go on from a `state_dict()`. State from another env or a newer release is refused, and nothing changes."""
         self._require_open()
         load_or_roll_back(self._restore, unseal(self._describe(), state_dict), self._save)
 

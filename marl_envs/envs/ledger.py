@@ -115,7 +115,7 @@ class Ledger:
         return result
 
     def follow(self, inner: "Ledger", result: Leaves) -> Leaves:
-        """Take over the step that `inner` completed, as transforms changed it. Flags that they set end their entries."""
+        """Take over the step that `inner` completed, as transforms changed it. Flags that they set count as ends."""
         layout, quiet = self.layout, inner.layout.no_flags
         self.before, self.flags = (
             layout.no_flags if flags is quiet else flags for flags in (inner.before, inner.flags)

@@ -34,7 +34,7 @@ def settle(levels: Levels, before: Flags, raised: Flags, so_far: Flags | None = 
         for flag in level.other_flags:
             if flag in raised:
                 after[flag] = after[flag] | (raised[flag] & running[key])
-    for key, level in reversed(levels.items()):
+    for level in reversed(levels.values()):
         if level.ends_with_children:
             _end_with_children(level, levels, running, after)
         after[level.done] = after[level.terminated] | after[level.truncated]

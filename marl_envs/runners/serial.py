@@ -41,9 +41,10 @@ class SerialEnv(Runner):
         factories = copies.listed_factories(n, factory)
         try:
             with self._naming_the_copy():
-                for self._progress[0], each in enumerate(factories, self._first_index):
+                for index, each in enumerate(factories):
+                    self._progress[0] = self._first_index + index
                     self._envs.append(copies.built(each))
-                    if len(self._envs) == 1:
+                    if index == 0:
                         copies.require_room(self._envs[0], n)
             _refuse_shared(self._envs)
             super().__init__([copies.profile(env) for env in self._envs], run_type_checks, self._first_index)

@@ -53,7 +53,7 @@ def complete_specs(
     for spec in (observation, action, reward, done):
         for node in list(spec.nodes())[1:]:
             _widen(spec[node], node, nodes[node])
-    for level in sorted({level[:depth] for level in levels for depth in range(len(level) + 1)} | {()}):
+    for level in sorted({key[:depth] for key in levels for depth in range(len(key) + 1)} | {()}):
         if level and level not in done:
             done[level] = Composite(shape=nodes[level])
         for name in FLAGS:
