@@ -1,7 +1,9 @@
 """The one place that touches torch's private API: operator schemas, the dispatch hook, and its compiler, Inductor."""
 
 import functools
+import itertools
 import shutil
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +17,8 @@ Kernel = Callable[[list[Tensor]], Sequence[Tensor]]  # it may empty the list tha
 
 # Below this many envs, waking threads for each of a step's small loops costs more than they save.
 _THREADS_FROM = 8192
+_BOOKKEEPING = {"clear", "assert_size_stride", "assert_alignment", "empty_strided_cpu", "reinterpret_tensor", "torch"}
+_BOOKKEEPING |= {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
 
 class Traits(NamedTuple):
@@ -81,7 +85,7 @@ class Intercept(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.is_inference_mode_enabled() and traits(func).composite:
             # Autograd's layer, which breaks these up at other times, is skipped in inference mode.
             with self:
@@ -129,7 +133,9 @@ def inductor(module: torch.fx.GraphModule, examples: list[Tensor], batch: int) -
     options = {
         "pick_loop_orders": False,  # the graph's own order has the batch innermost
         "comprehensive_padding": False,  # results are contiguous
+        "allow_buffer_reuse": False,  # nor do they share memory with scratch tensors
         "use_post_grad_passes": False,
+        "cpp.enable_loop_tail_vec": False,  # part-filled vectors are slower than scalars, and VMAS has many axes of 2
         "reorder_for_peak_memory": False,
         "cpp.threads": 1 if batch < _THREADS_FROM else -1,
         "emulate_precision_casts": True,  # no fused multiply-add on a GPU, so rounding is the plain path's
@@ -145,4 +151,56 @@ def inductor(module: torch.fx.GraphModule, examples: list[Tensor], batch: int) -
         lowered.graph.eliminate_dead_code()
         lowered.recompile()
         compiled: Any = compile_fx_inner(lowered, fakes, is_inference=True)
-    return getattr(compiled, "current_callable", compiled)  # type: ignore[no-any-return]
+    call: Kernel = getattr(compiled, "current_callable", compiled)
+    return _with_kept_scratch(call, examples) or call
+
+
+def _with_kept_scratch(call: Any, examples: list[Tensor]) -> Kernel | None:
+    """Return `call` without the allocation of its scratch tensors, which takes longer than a small batch's arithmetic.
+
+    Inductor's `call` makes tensors and hands them to C++ kernels. It is run once with the kernels left out, to see
+    which tensors each gets. Returns None if it does anything else, such as calling an operator.
+    """
+    function = getattr(call, "__func__", None)
+    if not isinstance(function, types.FunctionType):
+        return None
+    namespace, calls = function.__globals__, []
+    names = [name for name in function.__code__.co_names if name.startswith("cpp_fused")]
+    if not _BOOKKEEPING.issuperset(set(function.__code__.co_names) - set(names)):
+        return None
+    spies = {name: lambda *args, kernel=namespace[name]: calls.append((kernel, args)) for name in names}
+    outputs = types.FunctionType(function.__code__, namespace | spies)(call.__self__, list(examples))
+    changing = [*examples, *outputs]
+    by_memory = {tensor.untyped_storage().data_ptr(): i for i, tensor in enumerate(changing) if tensor.numel()}
+    if len(by_memory) < len(changing) or any(tensor.storage_offset() for tensor in changing):
+        return None
+    places = {id(tensor): i for i, tensor in enumerate(changing)}
+    others = {id(tensor): tensor for _, args in calls for tensor in args if id(tensor) not in places}.values()
+    views = [tensor for tensor in others if tensor.untyped_storage().data_ptr() in by_memory]
+    scratch = [tensor for tensor in others if tensor.untyped_storage().data_ptr() not in by_memory]
+    places = {id(tensor): i for i, tensor in enumerate((*changing, *scratch, *views))}
+    picks = [(kernel, [places[id(tensor)] for tensor in args]) for kernel, args in calls]
+    blanks = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in outputs]
+    cuts = [
+        (by_memory[tensor.untyped_storage().data_ptr()], tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+        for tensor in views
+    ]
+    allocate, cut = namespace["empty_strided_cpu"], namespace["reinterpret_tensor"]
+
+    def run(inputs: list[Tensor]) -> list[Tensor]:
+        made = list(itertools.starmap(allocate, blanks))
+        tensors = inputs + made + scratch
+        for base, shape, strides, offset in cuts:
+            tensors.append(cut(tensors[base], shape, strides, offset))
+        for kernel, wanted in picks:
+            kernel(*[tensors[i] for i in wanted])
+        return made
+
+    return run
+
+
+def matcher(examples: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return a quick test of whether its arguments have the examples' shapes, strides, dtypes and devices."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    sizes, strides = [list(each.shape) for each in examples], [list(each.stride()) for each in examples]
+    return guards(*examples, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]

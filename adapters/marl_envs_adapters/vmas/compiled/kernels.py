@@ -9,22 +9,34 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from marl_envs_adapters.vmas.compiled.graph import Node, aten, swap
+from marl_envs_adapters.vmas.compiled import internals
+from marl_envs_adapters.vmas.compiled.graph import Node, Shape, aten, swap
 from marl_envs_adapters.vmas.compiled.internals import Kernel
 
 Backend = Callable[[fx.GraphModule, list[Tensor], int], Kernel]
 
 # VMAS repeats its contact forces in each substep. Above this size, that work is compiled once and called repeatedly.
 _SPLIT_FROM = 1500
+# Operators that take numbers, and their forms that take tensors in those places.
+_WITH_TENSORS = {
+    getattr(getattr(aten, name), overload): getattr(aten, name).Tensor
+    for names, overloads in (
+        (("add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge"), ("Scalar", "Tensor")),
+        (("clamp", "clamp_min", "clamp_max"), ("default",)),
+    )
+    for name in names
+    for overload in overloads
+}
 
 
 class Part(NamedTuple):
-    """Nodes that are compiled together. Parts with the same `key` run the same code."""
+    """Nodes that are compiled together. Parts of one `form` differ only in their `numbers`."""
 
     inputs: list[Node]
     nodes: list[Node]
     outputs: list[Node]
-    key: str
+    form: str
+    numbers: tuple[float, ...]
 
 
 def uncompiled(module: fx.GraphModule, examples: list[Tensor], batch: int) -> Kernel:
@@ -34,6 +46,10 @@ def uncompiled(module: fx.GraphModule, examples: list[Tensor], batch: int) -> Ke
 
 def _is_uniform(node: Node) -> bool:
     return node.data is not None and node.data.numel() == 1
+
+
+def _is_float(operand: Any) -> bool:
+    return isinstance(operand, Node) and operand.dtype == torch.float32
 
 
 def needed(outputs: Sequence[Node]) -> list[Node]:
@@ -62,7 +78,7 @@ def partition(outputs: Sequence[Node]) -> list[Part]:
         used = dict.fromkeys(itertools.chain(*(node.operands() for node in group), given))
         inputs = [node for node in used if node not in own and not _is_uniform(node)]
         wanted.update(inputs)
-        parts.append(Part(inputs, group, given, _key(inputs, group, given)))
+        parts.append(_part(inputs, group, given))
     return parts[::-1]
 
 
@@ -70,20 +86,41 @@ def _shape(node: Node) -> tuple[int, ...]:
     return node.shape if node.data is None else tuple(node.data.shape)
 
 
-def _key(inputs: list[Node], nodes: list[Node], outputs: list[Node]) -> str:
+def _operands(node: Node, number: Callable[..., Any], other: Callable[[Node], Any]) -> tuple[Any, Any]:
+    """Return a node's arguments, with `number` applied to those that a float32 tensor could stand in for."""
+
+    def tensor(operand: Node) -> Any:
+        liftable = _is_uniform(operand) and _is_float(operand)
+        return number(operand.data.item(), operand.shape) if liftable else other(operand)  # type: ignore[union-attr]
+
+    args, kwargs = swap((node.args, node.kwargs), Node, tensor)
+    if node.op in _WITH_TENSORS and len(args) <= 2 + (node.op is aten.clamp.default) and _is_float(node.args[0]):
+        args = tuple(number(arg, None) if type(arg) in (int, float) else arg for arg in args)
+    return args, kwargs
+
+
+def _part(inputs: list[Node], nodes: list[Node], outputs: list[Node]) -> Part:
     names = {node: f"%{i}" for i, node in enumerate(inputs + nodes)}
+    numbers: list[float] = []
 
     def name(node: Node) -> str:
         return names.get(node) or f"{node.data.item()!r}{node.shape}{node.dtype}"  # type: ignore[union-attr]
 
+    def blank(number: float, shape: Shape | None) -> str:
+        numbers.append(number)
+        return f"?{shape}"
+
     text: list[Any] = [(node.shape, _shape(node), node.dtype) for node in inputs]
-    text += [(node.op, swap((node.args, node.kwargs), Node, name)) for node in nodes]
-    return hashlib.sha256(repr((text, swap(outputs, Node, name))).encode()).hexdigest()
+    text += [(node.op, _operands(node, blank, name)) for node in nodes]
+    form = hashlib.sha256(repr((text, swap(outputs, Node, name))).encode()).hexdigest()
+    return Part(inputs, nodes, outputs, form, tuple(numbers))
 
 
-def to_module(part: Part, device: torch.device) -> fx.GraphModule:
+def to_module(part: Part, lifted: Sequence[int], device: torch.device) -> fx.GraphModule:
+    """Return a part as a module, which takes the `lifted` ones of its numbers as one more input."""
     graph = fx.Graph()
     made = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(part.inputs)}
+    given, places = graph.placeholder("numbers") if lifted else None, itertools.count()
     calls: dict[str, fx.Node] = {}
 
     def call(op: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -97,9 +134,19 @@ def to_module(part: Part, device: torch.device) -> fx.GraphModule:
             return call(aten.full.default, list(node.shape), node.data.item(), dtype=node.dtype, device=device)  # type: ignore[union-attr]
         return made[node] if _shape(node) == node.shape else call(aten.expand.default, made[node], list(node.shape))
 
+    def full(value: Any, shape: Shape) -> fx.Node:
+        return call(aten.full.default, list(shape), value, dtype=torch.float32, device=device)
+
+    def number(value: float, shape: Shape | None) -> Any:
+        if (place := next(places)) in lifted:
+            return call(aten.expand.default, call(aten.select.int, given, 0, lifted.index(place)), list(shape or ()))
+        return value if shape is None else full(value, shape)
+
     for node in part.nodes:
-        args, kwargs = swap((node.args, node.kwargs), Node, fetch)
-        made[node] = call(node.op, *args, **kwargs)
+        op, (args, kwargs) = node.op, _operands(node, number, fetch)
+        if any(type(old) in (int, float) and old is not new for old, new in zip(node.args, args, strict=True)):
+            op, args = _WITH_TENSORS[op], [full(arg, ()) if type(arg) in (int, float) else arg for arg in args]
+        made[node] = call(op, *args, **kwargs)
         if node.op is aten.clone.default:
             made[node].meta["strides"] = list(torch.empty(node.shape, device="meta").stride())
     own = {"memory_format": torch.contiguous_format}
@@ -107,25 +154,72 @@ def to_module(part: Part, device: torch.device) -> fx.GraphModule:
     return fx.GraphModule(torch.nn.Module(), graph)
 
 
-def examples(part: Part, device: torch.device) -> list[Tensor]:
-    return [torch.empty(_shape(node), dtype=node.dtype, device=device) for node in part.inputs]
+def _blanks(nodes: Sequence[Node], device: torch.device) -> list[Tensor]:
+    return [torch.empty(_shape(node), dtype=node.dtype, device=device) for node in nodes]
 
 
-def link(parts: Sequence[Part], kernels: dict[str, Kernel], device: torch.device) -> tuple[list[Node], Kernel]:
-    """Return the graph's inputs, and a function from their values to its outputs."""
-    outside = list(dict.fromkeys(node for part in parts for node in part.inputs if node.op is None))
-    inputs = [node for node in outside if node.data is None]
-    constants = {node: node.data.to(device) for node in outside if node.data is not None}
-    order = [*inputs, *constants, *(node for part in parts[:-1] for node in part.outputs)]
-    places = {node: i for i, node in enumerate(order)}
-    calls = [(kernels[part.key], [places[node] for node in part.inputs]) for part in parts]
-    fixed = list(constants.values())
+class _Built(NamedTuple):
+    kernel: Kernel
+    numbers: tuple[float, ...]
+    lifted: list[int]  # the numbers that it takes as a last input, rather than having them built in
 
-    def run(values: list[Tensor]) -> Sequence[Tensor]:
-        values = values + fixed
-        for kernel, wanted in calls:
-            results = kernel(list(map(values.__getitem__, wanted)))
-            values += results
-        return results
+    def differences(self, part: Part) -> list[int]:
+        pairs = enumerate(zip(self.numbers, part.numbers, strict=True))
+        return [i for i, (old, new) in pairs if i in self.lifted or repr(float(old)) != repr(float(new))]
 
-    return inputs, run
+
+class Library:
+    """The code compiled so far. A number that has once changed, as a curriculum's do, becomes an input."""
+
+    def __init__(self, backend: Backend, batch: int, device: torch.device) -> None:
+        self._backend, self._batch, self._device = backend, batch, device
+        self._built: dict[str, _Built] = {}
+
+    def missing(self, parts: Sequence[Part]) -> list[Part]:
+        """Return one part of each form that has yet to be compiled."""
+        wanted = {}
+        for part in parts:
+            built = self._built.get(part.form)
+            if built is None or built.differences(part) != built.lifted:
+                wanted[part.form] = part
+        return list(wanted.values())
+
+    def build(self, parts: Sequence[Part]) -> None:
+        for part in self.missing(parts):
+            built = self._built.get(part.form) or _Built(list, part.numbers, [])
+            lifted = sorted({i for each in parts if each.form == part.form for i in built.differences(each)})
+            examples = _blanks(part.inputs, self._device)
+            examples += [torch.empty(len(lifted), dtype=torch.float32, device=self._device)] * bool(lifted)
+            kernel = self._backend(to_module(part, lifted, self._device), examples, self._batch)
+            self._built[part.form] = _Built(kernel, part.numbers, lifted)
+
+    def link(self, parts: Sequence[Part]) -> tuple[list[Node], Kernel]:
+        """Return the graph's inputs, and a function from their values to its outputs."""
+        outside = list(dict.fromkeys(node for part in parts for node in part.inputs if node.op is None))
+        inputs = [node for node in outside if node.data is None]
+        fixed: dict[Any, Tensor] = {node: node.data.to(self._device) for node in outside if node.data is not None}
+        for i, part in enumerate(parts):
+            if lifted := self._built[part.form].lifted:
+                fixed[i] = torch.tensor([part.numbers[j] for j in lifted], dtype=torch.float32, device=self._device)
+        order = [*inputs, *fixed, *(node for part in parts[:-1] for node in part.outputs)]
+        places = {node: i for i, node in enumerate(order)}
+        calls = [
+            (self._built[part.form].kernel, [places[each] for each in (*part.inputs, i) if each in places])
+            for i, part in enumerate(parts)
+        ]
+        constants, blanks = list(fixed.values()), _blanks(inputs, self._device)
+        fits, kinds = internals.matcher(blanks), [(blank.shape, blank.dtype, blank.device) for blank in blanks]
+
+        def run(values: list[Tensor]) -> Sequence[Tensor]:
+            if not fits(*values):
+                # The kernels trust their inputs' sizes, and a tensor can be resized without being replaced.
+                if [(value.shape, value.dtype, value.device) for value in values] != kinds:
+                    raise RuntimeError("An input of the compiled step has changed its shape, dtype or device.")
+                values = [value.detach().contiguous() for value in values]
+            values = values + constants
+            for kernel, wanted in calls:
+                results = kernel([values[i] for i in wanted])
+                values += results
+            return results
+
+        return inputs, run

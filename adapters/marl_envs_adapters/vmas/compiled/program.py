@@ -9,7 +9,6 @@ from torch import Tensor
 
 from marl_envs_adapters.vmas.compiled import internals, kernels, views
 from marl_envs_adapters.vmas.compiled.graph import Graph, Node, aten
-from marl_envs_adapters.vmas.compiled.internals import Kernel
 from marl_envs_adapters.vmas.compiled.recorder import Branch
 from marl_envs_adapters.vmas.compiled.refusal import Refusal
 from marl_envs_adapters.vmas.compiled.study import Study
@@ -52,14 +51,14 @@ class Program:
         offset = len(self.action_keys)
         self._unread = {offset + i for i in self.slots} - recorder.inputs.keys()
 
-    def link(self, compiled: dict[str, Kernel], device: torch.device) -> None:
-        inputs, self.kernel = kernels.link(self.parts, compiled, device)
+    def link(self, library: kernels.Library) -> None:
+        inputs, self.kernel = library.link(self.parts)
         drawn = {draw.node: self._count + i for i, draw in enumerate(self.draws)}
         self._inputs = [(self._sources | drawn)[node] for node in inputs]
 
     def inputs(self, sources: Sequence[Tensor]) -> list[Tensor]:
         """Pick the graph's inputs from the sources followed by the draws."""
-        return list(map(Tensor.contiguous, map(sources.__getitem__, self._inputs)))
+        return [sources[i] for i in self._inputs]
 
     def generators(self) -> list[torch.Generator]:
         """Return every generator that a draw may use."""
@@ -73,7 +72,7 @@ class Program:
             return None
         try:
             outputs = self.kernel(self.inputs(sources))
-        except (AssertionError, RuntimeError, IndexError):
+        except (RuntimeError, IndexError):
             return None  # an input was resized or an index is out of range: the plain step copes, or says so properly
         return None if self.branches and outputs[-1].item() else outputs
 
@@ -88,14 +87,14 @@ class Program:
 
     def results(self, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Tensor]:
         """Return the step's results followed by the new tensors of the slots that it rebinds."""
-        made = list(map(outputs.__getitem__, self._places))
+        made = [outputs[i] for i in self._places]
         for i, source, moves in self._views:
             made[i] = views.replay(made[i] if source is None else sources[source], moves)
         return made
 
     def commit(self, outputs: Sequence[Tensor], sources: Sequence[Tensor], watch: Watch) -> dict[Key, Tensor]:
         if self.written:
-            internals.copy_each(list(map(sources.__getitem__, self.written)), outputs[: len(self.written)])
+            internals.copy_each([sources[i] for i in self.written], outputs[: len(self.written)])
         made = self.results(outputs, sources)
         holders, keys, tensors = watch.holders, watch.keys, watch.tensors
         for i, tensor in zip(self.slots, made[len(self.result_keys) :], strict=False):

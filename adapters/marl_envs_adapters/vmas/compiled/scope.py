@@ -96,7 +96,24 @@ class Scope:
 
     def enter(self, frame: types.FrameType) -> None:
         """Take in the code of a call that the step makes."""
-        code, namespace = frame.f_code, frame.f_globals
+        self._add(frame.f_code, frame.f_globals)
+
+    def foresee(self) -> None:
+        """Take in the code of VMAS's engine that the code so far may call, such as a collision not yet come about."""
+        functions = []
+        for module in ("core", "physics", "utils"):
+            for name, item in vars(sys.modules[f"vmas.simulator.{module}"]).items():
+                own = isinstance(item, type) and item.__module__ == f"vmas.simulator.{module}"
+                functions += vars(item).items() if own else [(name, item)]
+        functions = [(name, getattr(item, "fget", getattr(item, "__func__", item))) for name, item in functions]
+        known = 0
+        while known < len(self.codes):
+            known, named = len(self.codes), self.attributes.union(*(names for _, names in self.globals.values()))
+            for name, function in functions:
+                if name in named and isinstance(function, types.FunctionType) and not name.startswith("__"):
+                    self._add(function.__code__, function.__globals__)
+
+    def _add(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         if (id(code), id(namespace)) in self._seen:
             return
         self._seen[id(code), id(namespace)] = code
@@ -107,7 +124,8 @@ class Scope:
         self.codes[code] = module
         self.attributes |= reach.attributes
         if not is_trusted(module) and not module.startswith("marl_envs_adapters."):
-            self.every_attribute |= not _BY_ANY_NAME.isdisjoint(reach.globals | (reach.attributes - {"copy"}))
+            by_any_name = not _BY_ANY_NAME.isdisjoint(reach.globals | (reach.attributes - {"copy"}))
+            self.every_attribute |= by_any_name and not module.startswith("vmas.simulator.")
             self.globals.setdefault(id(namespace), (namespace, set()))[1].update(reach.globals)
             for name in reach.imports:
                 self.globals.setdefault(id(sys.modules), (sys.modules, set()))[1].update({name, name.partition(".")[0]})

@@ -13,7 +13,6 @@ from torch import Tensor
 from marl_envs_adapters.vmas import private
 from marl_envs_adapters.vmas.compiled import internals, kernels
 from marl_envs_adapters.vmas.compiled.cuda import Replay
-from marl_envs_adapters.vmas.compiled.internals import Kernel
 from marl_envs_adapters.vmas.compiled.program import Program
 from marl_envs_adapters.vmas.compiled.recorder import Branch
 from marl_envs_adapters.vmas.compiled.refusal import Refusal
@@ -27,9 +26,10 @@ from marl_envs_adapters.vmas.stream import Stream
 
 MAX_NODES = 6000  # compiling takes time in proportion to these
 MAX_COMPILES = 4
-MAX_PROGRAMS = 64
+MAX_PROGRAMS = 32  # kept at a time
 MAX_UNSETTLED = 5  # studies in a row that give no program
 MAX_DEBT = 16  # a step that a program cannot take adds 2, and one that it takes pays off 1
+STUDY_COST, MAX_STUDY_DEBT = 20, 400  # the same for studies, each of which takes as long as some 20 plain steps
 
 _log = logging.getLogger("marl_envs.vmas")
 
@@ -49,22 +49,24 @@ class CompiledStep:
         self.compiled_steps = 0
         self._stream = stream or plain.stream
         self._device = torch.device(plain.sim.device)
+        self._batch = plain.layout.num_envs
         self._forget()
         if obstacle := self._obstacle():
             self._step_aside(obstacle)
 
     def _forget(self) -> None:
         self._scope = Scope()
-        self._kernels: dict[str, Kernel] = {}
+        self._library = kernels.Library(self.backend, self._batch, self._device)
         self._programs: dict[tuple[Any, ...], Program | Refusal] = {}  # a refusal: take this step on the plain path
         self._current: tuple[Program, Watch, list[Any]] | None = None
         self._changed: Path | None = None
         self._branches: list[Branch] | None = None
         self._promising = False
-        self._unsettled = self._debt = self._compiles = 0
+        self._unsettled = self._debt = self._study_debt = self._compiles = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("plain", "reason", "compiled_steps", "_stream", "_device")}
+        kept = ("plain", "reason", "compiled_steps", "_stream", "_device", "_batch")
+        return {name: vars(self)[name] for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -92,6 +94,7 @@ class CompiledStep:
         if self.reason is not None:
             with self._stream:
                 return self.plain(actions)
+        actions = {key: action.contiguous() for key, action in actions.items()}
         setting = [torch.get_default_dtype(), torch.is_autocast_enabled(self._device.type), *actions]
         setting += map(describe, actions.values())
         if self._current is not None:
@@ -143,6 +146,7 @@ class CompiledStep:
         if outputs is None:
             return self._miss(actions, program)
         self._debt -= self._debt > 0
+        self._study_debt -= self._study_debt > 0
         self.compiled_steps += 1
         return program.commit(outputs, sources, watch)
 
@@ -181,8 +185,11 @@ class CompiledStep:
         """Make a program of a studied step, or wait for a later one, or raise."""
         for path, kind in seen.after.opaque:
             raise self._blame(f"uses {{}}, a {kind.__name__} whose state cannot be watched", path)
-        if len(self._programs) >= MAX_PROGRAMS:
+        self._study_debt += STUDY_COST
+        if self._study_debt > MAX_STUDY_DEBT:
             raise self._blame("reads {}, which keeps changing", self._changed)
+        if len(self._programs) >= MAX_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
         key = (*setting, *seen.before.signature)
         changed = seen.after.difference(seen.before)
         if changed is None and not seen.skipped_pairs:
@@ -221,17 +228,16 @@ class CompiledStep:
         for i in program.slots:
             if isinstance(seen.after.holders[i], tuple):
                 raise self._blame("keeps its state in a tuple, {}", seen.after.tensor_paths[i][:-1])
-        new = {part.key: part for part in program.parts if part.key not in self._kernels}
-        size = sum(len(part.nodes) for part in new.values())
+        size = sum(len(part.nodes) for part in self._library.missing(program.parts))
         if size > MAX_NODES:
             raise Refusal(f"has {size:,} distinct operations, and more than {MAX_NODES:,} take too long to compile", "")
-        if new and self._compiles >= MAX_COMPILES:
+        if size and self._compiles >= MAX_COMPILES:
             raise self._blame("reads {}, which keeps changing", self._changed)
         try:
             with torch.inference_mode(False), torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-                if new:
-                    self._compile(list(new.values()), size)
-                program.link(self._kernels, self._device)
+                if size:
+                    self._compile(program.parts, size)
+                program.link(self._library)
                 if self._device.type == "cuda":
                     program.kernel = Replay(program.kernel, self._device)
                 program.verify(seen)
@@ -248,9 +254,7 @@ class CompiledStep:
         again = f" again, since {_spell(self._changed)} changed" if self._changed and self._compiles > 1 else ""
         _log.warning("Compiling the VMAS step%s (%d operations). Later runs load it from the cache.", again, size)
         start = time.perf_counter()
-        for part in parts:
-            module, examples = kernels.to_module(part, self._device), kernels.examples(part, self._device)
-            self._kernels[part.key] = self.backend(module, examples, self.plain.layout.num_envs)
+        self._library.build(parts)
         _log.info("Compiled the VMAS step in %.1f s.", time.perf_counter() - start)
 
 

@@ -151,5 +151,7 @@ def study(plain: PlainStep, actions: Mapping[Key, Tensor], scope: Scope, all_pai
         results = plain(actions)
     if list(numpy_position()) != position:
         recorder.refuse(Refusal("draws from NumPy's random generator", scope.line_of("random")))
+    if not known:
+        scope.foresee()
     after = Watch(plain, scope if known else None)
     return Study(actions, results, recorder, before, after, observer.skipped_pairs, len(scope.codes) > known)

@@ -1,10 +1,9 @@
 """Watching everything that a step can read: its tensors are the graph's inputs, and the rest is baked into the graph."""
 
 import functools
-import operator
 import types
 from collections import deque, namedtuple
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,7 +52,7 @@ class Watch:
         self.opaque: list[tuple[Path, type]] = []  # objects whose state cannot be seen
         self._scope = scope
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._slots: tuple[list[Any], list[Any], list[Any]] = ([], [], [])
+        self._slots: list[tuple[Any, Any, Any]] = []
         self._sized: list[Any] = []
         self._objects: list[Any] = []
         self._sets: list[Any] = []
@@ -64,21 +63,18 @@ class Watch:
             self._enter((namespace.get("__name__", "sys.modules"),), namespace, sorted(names & namespace.keys()))
         self._drain()
         self.kinds = list(map(describe, self.tensors))
-        self._sizes = list(map(len, self._sized))
-        self._classes = list(map(type, self._objects))
-        self._dicts = list(map(vars, self._objects))
         self._set_contents = list(map(set, self._sets))
         self._array_contents = list(map(_contents, self._arrays))
+        holders, keys, values = zip(*self._slots, strict=True) if self._slots else ((), (), ())
+        facts = (*holders, *keys, *values, *self._sized, *map(len, self._sized))
+        facts += (*self._objects, *map(type, self._objects), *map(vars, self._objects))
+        self._facts, self._counts = facts, (len(holders), len(self._sized), len(self._objects))
 
     def holds(self) -> bool:
         """Return whether every Python value is still the one that was seen."""
-        holders, keys, values = self._slots
         try:
             return (
-                all(map(operator.is_, map(operator.getitem, holders, keys), values))
-                and list(map(len, self._sized)) == self._sizes
-                and list(map(type, self._objects)) == self._classes
-                and all(map(operator.is_, map(vars, self._objects), self._dicts))
+                _sameness(*self._counts)(*self._facts)
                 and self._sets == self._set_contents
                 and (not self._arrays or list(map(_contents, self._arrays)) == self._array_contents)
             )
@@ -127,8 +123,7 @@ class Watch:
                 self._note(path, describe(value))
                 continue
             if not isinstance(holder, tuple):
-                for column, item in zip(self._slots, (holder, key, value), strict=True):
-                    column.append(item)
+                self._slots.append((holder, key, value))
             if isinstance(value, _BY_VALUE):
                 self._note(path, (type(value), repr(value)))
             elif id(value) in self._seen and not isinstance(value, tuple):
@@ -179,7 +174,7 @@ class Watch:
         elif isinstance(value, dict):
             self._enter(path, value, value, [key if type(key) in (str, int) else i for i, key in enumerate(value)])
             if any(type(key) not in (str, int) for key in value):
-                self._enter(path, tuple(value), range(len(value)))
+                self._enter((*path, "keys()"), tuple(value), range(len(value)))
         elif isinstance(value, set | frozenset):
             self._enter(path, tuple(value), range(len(value)))
             self._sets += [value] * isinstance(value, set)
@@ -205,6 +200,18 @@ class Watch:
         if slots:
             self._enter(path, Attributes(value), self._named(slots))
         self._queue.append(((kind.__name__,), (kind,), 0))
+
+
+@functools.lru_cache(maxsize=64)
+def _sameness(slots: int, sized: int, objects: int) -> Callable[..., bool]:
+    """Return a function that checks this many slots, lengths and objects. Written out, it is twice as fast as a loop."""
+    counts = {"holder": slots, "key": slots, "value": slots, "sized": sized, "size": sized}
+    counts |= {"object": objects, "kind": objects, "attributes": objects}
+    parameters = ", ".join(f"{name}{i}" for name, count in counts.items() for i in range(count))
+    tests = [f"holder{i}[key{i}] is value{i}" for i in range(slots)]
+    tests += [f"len(sized{i}) == size{i}" for i in range(sized)]
+    tests += [f"type(object{i}) is kind{i} and object{i}.__dict__ is attributes{i}" for i in range(objects)]
+    return eval(f"lambda {parameters}: {' and '.join(['True', *tests])}")  # type: ignore[no-any-return]
 
 
 def _contents(array: np.ndarray) -> tuple[Any, ...]:
