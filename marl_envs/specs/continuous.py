@@ -23,7 +23,11 @@ class Unbounded(Leaf):
         size = self._draw_size(shape)
         if self.dtype.is_floating_point:
             return torch.randn(size, dtype=self.dtype, device=self.device, generator=generator)
-        return torch.empty(size, dtype=self.dtype, device=self.device).random_(generator=generator)
+        return (
+            torch.randint(2**62, size, device=self.device, generator=generator)
+            .remainder(_span(self.dtype))
+            .to(self.dtype)
+        )
 
     def valid(self, value: Tensor) -> Tensor:
         return ~value.isnan()
@@ -84,6 +88,8 @@ class Bounded(Leaf):
             raise ValueError(f"The bounds of a {self.dtype} spec must be whole numbers, got {bound}.")
         else:
             cast = _saturate(exact, self.dtype)
+        if self.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch cannot unpickle these.
+            cast = _wide(cast)
         return cast.expand(bound.shape) if isinstance(bound, Tensor) else cast
 
     def rand(self, shape: Shape = (), *, generator: torch.Generator | None = None) -> Tensor:
@@ -112,6 +118,10 @@ class Bounded(Leaf):
     def _nearest(self, value: Tensor) -> Tensor:
         value = value.to(self.dtype) if self.dtype.is_floating_point else _saturate(value, torch.int64)
         return _wide(value).clamp(_wide(self.low), _wide(self.high))
+
+
+def _span(dtype: torch.dtype) -> int:
+    return 2 if dtype == torch.bool else min(torch.iinfo(dtype).max + 1, 2**62)
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -1,0 +1,54 @@
+import subprocess
+import sys
+
+import pytest
+
+import marl_envs as me
+from tests.scripted import assert_same
+
+
+@pytest.mark.parametrize("id", ["vmas:simple_spread", "pettingzoo:mpe/simple_spread"])
+def test_the_batch_is_num_envs_and_the_seed_repeats(id):
+    runs = [me.make(id, num_envs=3, seed=1).rollout(4) for _ in range(2)]
+    assert runs[0]["next", "agents", "reward"].shape == (3, 4, 3, 1)
+    assert_same(*runs)
+
+
+def test_workers_do_not_change_the_data():
+    runs = []
+    for workers in (0, 2):
+        with me.make("pettingzoo:mpe/simple_spread", num_envs=3, num_workers=workers, seed=1, max_cycles=3) as env:
+            runs.append(env.rollout(7, break_when_any_done=False))
+    assert_same(*runs)
+
+
+@pytest.mark.parametrize(
+    ("id", "near"),
+    [
+        ("vmsa:navigation", "'vmas:navigation'"),
+        ("navigation", "'vmas:navigation'"),
+        ("vmas:navigaton", "'navigation'"),
+        ("pettingzoo:mpe/simple_spred", "mpe/simple_spread"),
+    ],
+)
+def test_an_unknown_id_lists_near_matches(id, near):
+    with pytest.raises(ValueError, match=f"Did you mean.*{near}"):
+        me.make(id)
+
+
+def test_another_package_can_add_a_simulator(tmp_path, monkeypatch):
+    (tmp_path / "toy_adapter.py").write_text(
+        "from tests.scripted import RowArena\ndef build(name, seed=None):\n    return RowArena(limit=int(name))\n"
+    )
+    (info := tmp_path / "toy_adapter-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: toy-adapter\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[marl_envs.adapters]\ntoy = toy_adapter:build\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert me.make("toy:3", num_envs=2).rollout(9).batch_size == (2, 3)
+
+
+def test_the_core_imports_no_simulator_or_adapter():
+    code = "import sys; from marl_envs import *; print(*{name.split('.')[0] for name in sys.modules})"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "tensordict" in loaded
+    assert not {"marl_envs_adapters", "vmas", "pettingzoo", "gymnasium", "torchrl", "ray", "imageio"} & set(loaded)
