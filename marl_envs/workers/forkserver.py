@@ -110,7 +110,7 @@ def main(descriptor: int) -> NoReturn:
     signal.set_wakeup_fd(waker.fileno())
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.signal(signal.SIGINT, lambda *_: None)
-    importlib.import_module("tensordict")
+    importlib.import_module("marl_envs._api")  # The package itself loads lazily.
     gc.freeze()  # The workers' collections would otherwise walk, and so copy, every page of the imports.
     workers: dict[int, socket.socket] = {}
     while True:

@@ -1,11 +1,12 @@
 """A set of worker processes that cannot hang their owner or outlive it."""
 
+import contextlib
 import math
 import os
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Real
 from typing import Any, Self
 
@@ -83,6 +84,15 @@ class WorkerPool:
     @property
     def closed(self) -> bool:
         return not self._finalizer.alive
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Give the requests sent in this block the long time limit of a start-up, in place of `timeout`."""
+        usual, self.timeout = self.timeout, max(self.timeout, START_TIMEOUT)
+        try:
+            yield
+        finally:
+            self.timeout = usual
 
     def send(self, index: int, method: str, /, *args: Any, **kwargs: Any) -> None:
         """Ask a worker to run a method, and return at once. An earlier request still open is first `settle`d."""
@@ -200,6 +210,7 @@ class WorkerPool:
     def close(self) -> None:
         """End every worker within about three seconds, whatever it is doing. May be called again."""
         failures = self._finalizer() or []
+        self._builders.clear()  # They may hold shared memory.
         self._relay_warnings()
         for failure in failures:
             warnings.warn(failure, RuntimeWarning, stacklevel=2)

@@ -134,6 +134,7 @@ class _Server:
             payload, descriptors = b"", list[int]()
             try:
                 kind, result = Kind.RESULT, self._handle(request)
+                _status[ENV] = -1
                 if result is not None:
                     payload, descriptors = self._pickle(result)
             except SystemExit:

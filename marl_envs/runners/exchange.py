@@ -1,0 +1,75 @@
+"""The shared memory through which a `ParallelEnv` and its workers pass a step."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl_envs.envs.layout import Layout
+from marl_envs.envs.rows import Arrays
+from marl_envs.leaves import Key, Leaves, to_host
+from marl_envs.memory import require_memory
+from marl_envs.workers import SharedTensors
+
+# NumPy has no bfloat16, so its bits travel as integers.
+_STAND_INS = {torch.bfloat16: torch.int16}
+
+
+def allocate(layout: Layout) -> SharedTensors:
+    """Reserve the memory for the whole batch that `layout` describes."""
+    require_memory(2 * layout.transition_nbytes, f"One step of {layout.batch_size[0]:,} envs", torch.device("cpu"))
+    tables = {"inputs": layout.inputs, "latest": layout.results, "final": layout.results}
+    forms: dict[tuple[str, Key], tuple[Sequence[int], torch.dtype]] = {
+        (part, key): (spec.shape, _STAND_INS.get(spec.dtype, spec.dtype))
+        for part, table in tables.items()
+        for key, spec in table.items()
+    }
+    forms |= {("masks", key): (level.shape, torch.bool) for key, level in layout.levels.items()}
+    forms |= {("given", key): (layout.batch_size[:1], torch.bool) for key in layout.inputs}
+    forms |= {("notes", (name,)): (layout.batch_size[:1], torch.bool) for name in ("gradients", "went_on")}
+    return SharedTensors(forms)
+
+
+class Exchange:
+    """NumPy views of the shared memory, for the copies in `span`. NumPy copies on one thread, and small arrays faster.
+
+    The parent writes `inputs` and `masks`, and each worker its rows of the others, never at the same time.
+    """
+
+    def __init__(self, shared: SharedTensors, layout: Layout, span: slice = slice(None)) -> None:
+        def part(name: str) -> Arrays:
+            return {key: tensor.numpy()[span] for (within, key), tensor in shared.tensors.items() if within == name}
+
+        self.inputs, self.masks = part("inputs"), part("masks")
+        self.given = part("given")
+        """Which of `inputs` come with a reset."""
+        self.gradients = part("notes")["gradients",]
+        """Whether the parent has autograd on."""
+        self.latest = part("latest")
+        """What the last step or reset returned."""
+        self.went_on = part("notes")["went_on",]
+        """Whether the worker reset something after its step, whose results are then in `final`."""
+        self.final = part("final")
+        self._device = layout.device
+        specs = layout.inputs | layout.results
+        self._disguised = {key: spec.dtype for key, spec in specs.items() if spec.dtype in _STAND_INS}
+
+    def write(self, arrays: Arrays, leaves: Leaves, keys: Iterable[Key]) -> None:
+        for key in keys:
+            arrays[key][...] = self.host(key, leaves[key])
+
+    def read(self, pieces: Sequence[Mapping[Key, np.ndarray]], keys: Iterable[Key]) -> Leaves:
+        """Return new tensors, each joined from its `pieces` along the first dimension."""
+        if len(pieces) == 1:
+            leaves = {key: torch.from_numpy(pieces[0][key].copy()) for key in keys}
+        else:
+            leaves = {key: torch.from_numpy(np.concatenate([piece[key] for piece in pieces])) for key in keys}
+        for key in self._disguised.keys() & leaves.keys():
+            leaves[key] = leaves[key].view(self._disguised[key])
+        if self._device.type != "cpu":
+            leaves = {key: tensor.to(self._device) for key, tensor in leaves.items()}
+        return leaves
+
+    def host(self, key: Key, tensor: Tensor) -> np.ndarray:
+        return to_host(tensor.detach().view(_STAND_INS[tensor.dtype]) if key in self._disguised else tensor)
