@@ -1,0 +1,39 @@
+# Every target sets up .venv first. Choose the interpreter with `make PYTHON=python3.13 ...`.
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?= constraints.txt
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet $(if $(PINS),--constraint $(PINS))
+
+.PHONY: demo test bench table pins
+
+demo: $(VENV)/.demo  ## Train MAPPO on VMAS navigation; more flags go in ARGS="..."
+	$(BIN)/python tutorials/mappo.py --video $(ARGS)
+
+test: $(VENV)/.dev  ## Lint, type-check and test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+bench: $(VENV)/.dev  ## Measure every speed and learning goal, or those named in ARGS="..."
+	$(BIN)/python -m benchmarks $(ARGS)
+
+table: $(VENV)/.dev  ## Rewrite docs/games.md and docs/api.md from the code
+	$(BIN)/python -m benchmarks.games_table
+	$(BIN)/python docs/make_api.py
+
+pins: $(VENV)/.dev  ## Pin the versions now in the virtual environment
+	{ echo "# The versions that the tests ran against. Made by \`make pins\`."; \
+	  $(BIN)/python -m pip list --format freeze --exclude-editable --exclude pip | sed 's/+[a-z0-9.]*$$//'; } > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml $(PINS) | $(BIN)/python
+	$(INSTALL) --editable ".[vmas,pettingzoo,tutorials,video]"
+	touch $@
+
+$(VENV)/.dev: pyproject.toml $(PINS) | $(BIN)/python
+	$(INSTALL) --editable ".[dev]"
+	touch $@ $(VENV)/.demo
