@@ -62,7 +62,13 @@ class Tape:
                 rows, shape, dtype, on_host = slots[key]
                 if value.shape != shape or value.dtype != dtype:
                     value = _fitted(("next",) * side + key, value, shape, dtype)
-                rows[time] = to_host(value) if on_host else value
+                if not on_host:
+                    rows[time] = value
+                    continue
+                array = to_host(value)
+                # Most leaves are flags, and most flags are clear: looking is cheaper than a scattered write.
+                if dtype is not torch.bool or np.count_nonzero(array):
+                    rows[time] = array
 
     def mark(self, time: int, **marks: np.ndarray | int) -> None:
         """Store the collector's own notes on a step, under "collector"."""

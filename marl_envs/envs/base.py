@@ -83,6 +83,9 @@ class EnvBase(Declared, ABC):
     def _step(self, tensordict: TensorDictBase) -> HookResult:
         """Apply the actions, and return the observations, rewards and declared flags, as a TensorDict or a dict."""
 
+    def _check_inputs(self, inputs: Leaves) -> None:
+        """Raise for inputs, by full key, that fit their specs but that the env cannot take. Nothing has stepped yet."""
+
     def _set_seed(self, seed: int) -> None:
         """Seed any generator other than `self.rng`."""
 
@@ -256,7 +259,9 @@ class EnvBase(Declared, ABC):
         ledger = self._ledger
         ledger.require_running()
         observations = {key: given[key] for key in ledger.layout.observations if key in given}
-        return observations | checked_inputs(ledger.layout, given, ledger.current, self.run_type_checks)
+        inputs = checked_inputs(ledger.layout, given, ledger.current, self.run_type_checks)
+        self._check_inputs(inputs)
+        return observations | inputs
 
     def _step_leaves(self, inputs: Leaves) -> Leaves:
         """Step with accepted `inputs`, and return the completed results."""

@@ -52,6 +52,7 @@ class SerialEnv(Runner):
             self._close()
             raise
         self._mend = self._envs[0]._mend
+        self._choosy = [i for i, env in enumerate(self._envs) if type(env)._check_inputs is not EnvBase._check_inputs]
         self._rows: Rows | None = None
         self._use_rows()
 
@@ -60,6 +61,11 @@ class SerialEnv(Runner):
         if all(isinstance(env, RowEnv) for env in self._envs):
             envs = cast(list[RowEnv], self._envs)
             self._rows = Rows(envs, self._ledger.layout, allocate, self._progress, self._first_index)
+
+    def _check_inputs(self, inputs: Leaves) -> None:
+        if self._choosy:
+            rows = {index: {key: value[index] for key, value in inputs.items()} for index in self._choosy}
+            self._each(lambda env, row: env._check_inputs(row), rows)
 
     def _step_leaves(self, inputs: Leaves) -> Leaves:
         ledger = self._ledger
