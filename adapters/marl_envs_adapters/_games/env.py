@@ -11,8 +11,9 @@ import marl_envs as me
 from marl_envs_adapters._games.episode import RECORD_LIMIT, Episode, episode_seed
 from marl_envs_adapters._games.generators import PrivateGenerators
 from marl_envs_adapters._games.info import LeftOut, declared_info, info_writer
-from marl_envs_adapters._games.layout import Layout
+from marl_envs_adapters._games.layout import Layout, read_roles
 from marl_envs_adapters._games.play import Cast, Play
+from marl_envs_adapters._games.quirks import close_game, history_eraser
 from marl_envs_adapters._games.seats import Seat
 from marl_envs_adapters._games.state import state_space, state_writer
 
@@ -52,17 +53,20 @@ class GameEnv(me.RowEnv):
         super().__init__(device=device, respawn=False, run_type_checks=run_type_checks)
         self._game, self._play_class, self._name, self._frame_skip = game, play, name, int(frame_skip)
         self._simulator, self._described, self._make_twin = simulator, identity, twin
-        self._cast = Cast()
+        self._cast, self._erase_history = Cast(), history_eraser(self.unwrapped)
         self._episode: Episode | None = None
         self._set_seed(secrets.randbits(31))
 
+        declared = declared_info({} if info_spec is None else info_spec)
         # Only a reset shows the infos. Its seed is fixed, so that all copies of a game get the same specs.
         self._generators, self._watched_steps = PrivateGenerators(), _WATCHED_STEPS
         with self._generators.installed(seed=1):
-            _, infos = play.restart(game, 0, None)
+            observations, infos = play.restart(game, 0, None)
+            roles = read_roles(game, play.glimpse(game, observations), infos, declared, name)
             self._state_space = None if state is False else state_space(game, name, required=bool(state))
-        declared = declared_info({} if info_spec is None else info_spec)
-        self._layout = Layout(game, infos, declared, self._state_space, name, group_map, pad, at_root)
+        self._layout = Layout(
+            roles, infos, declared, self._state_space, group_map, pad, at_root, getattr(game, "shares_info", False)
+        )
         self._left_out = LeftOut(name, [key for key, spec in declared.items() if spec is None])
         self.observation_spec, self.action_spec, self.reward_spec, self.done_spec = self._layout.specs()
         self.group_map = self._layout.group_map
@@ -105,7 +109,7 @@ class GameEnv(me.RowEnv):
                 self._game, self._state_space, rows, self._cast, self._name, self._play.has_terminated
             )
 
-    def _reset_row(self, masks: Any, /, **options: Any) -> None:
+    def _reset_row(self, masks: Any, **options: Any) -> None:
         if self._episode is not None:
             self._left_out.warn()
         # `reset(options={...})` is how the games themselves spell it.
@@ -126,6 +130,8 @@ class GameEnv(me.RowEnv):
         self._episode = episode
 
     def _restart(self, episode: Episode) -> None:
+        if self._erase_history:
+            self._erase_history(self.unwrapped)
         options = episode.options and copy.deepcopy(episode.options)
         try:
             start = self._play.restart(self._game, episode.seed, options)
@@ -170,6 +176,8 @@ class GameEnv(me.RowEnv):
 
     def _play_frames(self) -> None:
         """Repeat the actions, but not past a change of cast: a newcomer has no action, and an end must show."""
+        for rewards in self._rewards:
+            rewards.fill(0)  # The last sum may be in the row of an agent whom this step does not mention.
         if not self._play.step() and self._frame_skip > 1:
             totals = [rewards.astype(np.float64) for rewards in self._rewards]
             for _ in range(self._frame_skip - 1):
@@ -184,6 +192,8 @@ class GameEnv(me.RowEnv):
             self._write_state()
 
     def _close(self) -> None:
-        if hasattr(self._simulator, "close"):
-            self._simulator.close()
+        close_game(self._simulator, has_window=self._render_mode() == "human")
         self._left_out.warn()
+
+    def _render_mode(self) -> Any:
+        return getattr(self.unwrapped, "render_mode", None)

@@ -105,7 +105,7 @@ def info_writer(views: dict[Key, np.ndarray], left_out: LeftOut) -> Writer:
     writers = {key: (view, array_writer(view, "it")) for key, view in views.items()}
 
     def write(info: Any) -> None:
-        values = flattened(info) if isinstance(info, Mapping) else {} if info is None else {("info",): info}
+        values = flattened(info if isinstance(info, Mapping) else {} if info is None else {"info": info})
         for key, (view, write_value) in writers.items():
             value = values.pop(key, None)
             if value is None:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 import marl_envs as me
 from marl_envs_adapters._games.action_masks import describes, mask_shape
 from marl_envs_adapters._games.info import Declared, info_specs
@@ -41,8 +43,10 @@ class Role:
         return fields(self.seen, ("observation",)) | fields(self.action, ("action",))
 
 
-def read_roles(game: Any, infos: Mapping[Any, Any], declared: Declared, name: str) -> dict[Any, Role]:
-    """Return each agent's role. `infos` are those of a reset, where an action mask may show."""
+def read_roles(game: Any, glimpse: Any, infos: Mapping[Any, Any], declared: Declared, name: str) -> dict[Any, Role]:
+    """Return each agent's role. An action mask may show in `glimpse`, one agent's first observation, or in `infos`."""
+    # PettingZoo's tutorial on masks has the space describe "observation" alone, and games are copied from it.
+    unannounced = isinstance(glimpse, dict) and glimpse.keys() == {"observation", MASK}
     # In a turn-based game only the mover may have a mask, and a late joiner has no info at all.
     offered = [info[MASK] for info in infos.values() if isinstance(info, Mapping) and info.get(MASK) is not None]
     masks_in_info = declared[MASK,] is not None if (MASK,) in declared else bool(offered)
@@ -50,6 +54,9 @@ def read_roles(game: Any, infos: Mapping[Any, Any], declared: Declared, name: st
     for agent in game.possible_agents:
         observation = parse(game.observation_space(agent), f"In {name}, the observation space of {agent!r}")
         action = parse(game.action_space(agent), f"In {name}, the action space of {agent!r}")
+        if unannounced and isinstance(observation, Field) and isinstance(action, Field):
+            legal = Field("MultiBinary", np.dtype(np.int8), *(np.full(mask_shape(action), end) for end in (0, 1)))
+            observation = {"observation": observation, MASK: legal}
         info = infos.get(agent)
         own = info.get(MASK) if isinstance(info, Mapping) else None
         mask_in: Literal["observation", "info"] | None = None
@@ -134,28 +141,28 @@ class Group:
 
 
 class Layout:
-    """The groups and specs of `game`, which has just been reset and gave `infos`.
+    """The groups and specs of a game whose reset gave `infos`.
 
-    With `at_root` its one agent is the root, and there are no groups.
+    With `at_root` its one agent is the root, and there are no groups. With `shares_info`, the keys that the user
+    declares are the root's rather than each agent's.
     """
 
     def __init__(
         self,
-        game: Any,
+        roles: dict[Any, Role],
         infos: Mapping[Any, Any],
         declared: Declared,
         state: Tree | None,
-        name: str,
         group_map: Any,
         pad: bool,
         at_root: bool,
+        shares_info: bool,
     ) -> None:
-        roles = read_roles(game, infos, declared, name)
         shared = {entry: info for entry, info in infos.items() if entry not in roles}
         at_top = {
             key: spec
             for key, spec in declared.items()
-            if key[0] == COMMON or key[0] in shared or (getattr(game, "shares_info", False) and key != (MASK,))
+            if key[0] == COMMON or key[0] in shared or (shares_info and key != (MASK,))
         }
         at_top = {} if at_root else at_top
         own = {key: spec for key, spec in declared.items() if key not in at_top}

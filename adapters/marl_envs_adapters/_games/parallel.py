@@ -11,9 +11,13 @@ class ParallelPlay(Play):
     @staticmethod
     def restart(game: Any, seed: int, options: dict[str, Any] | None) -> tuple[Any, Mapping[Any, Any]]:
         result = game.reset(seed=seed, options=options) if options else game.reset(seed=seed)
-        if not (isinstance(result, tuple | list) and len(result) == 2):
+        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], Mapping)):
             raise TypeError(f"A parallel game's reset must return (observations, infos), got {result!r:.80}.")
         return result[0], result[1] or {}
+
+    @staticmethod
+    def glimpse(game: Any, observations: Any) -> Any:
+        return next(iter(observations.values()), None)
 
     def begin(self, observations: Any, infos: Mapping[Any, Any]) -> None:
         self._open()

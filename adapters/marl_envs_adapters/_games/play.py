@@ -45,6 +45,11 @@ class Play(ABC):
     def restart(game: Any, seed: int, options: dict[str, Any] | None) -> tuple[Any, Mapping[Any, Any]]:
         """Reset `game` and return its observations, if it gives them at once, and its infos."""
 
+    @staticmethod
+    @abstractmethod
+    def glimpse(game: Any, observations: Any) -> Any:
+        """Return one agent's observation, or None, given what `restart` returned."""
+
     @abstractmethod
     def begin(self, observations: Any, infos: Mapping[Any, Any]) -> None:
         """Write the start of an episode into rows that are all zero."""

@@ -12,6 +12,7 @@ import numpy as np
 from marl_envs_adapters._games.env import GameEnv
 from marl_envs_adapters._games.episode import RECORD_LIMIT, Episode
 from marl_envs_adapters._games.generators import global_generators_kept
+from marl_envs_adapters._games.quirks import sees_nothing
 
 
 class ReplayedEnv(GameEnv):
@@ -74,7 +75,9 @@ class ReplayedEnv(GameEnv):
         except Exception as error:
             self._episode = None
             return f"it raised {error!r}"
-        if differing := [key for key, checksum in self._checksums().items() if checksum != checksums[key]]:
+        if differing := [
+            key for key, checksum in self._checksums().items() if checksum != checksums.get(key, checksum)
+        ]:
             self._episode = None
             return f"it gave another {' and '.join(map(repr, differing))}"
         return None
@@ -90,9 +93,6 @@ class ReplayedEnv(GameEnv):
             )
         return np.ascontiguousarray(frame[..., :3]).copy()
 
-    def _render_mode(self) -> Any:
-        return getattr(self.unwrapped, "render_mode", None)
-
     def _draw(self) -> Any:
         return self._simulator.render() if self._render_mode() != "human" else None
 
@@ -105,7 +105,10 @@ class ReplayedEnv(GameEnv):
                 self._twin.reset()  # type: ignore[union-attr]
             twin: ReplayedEnv = self._twin  # type: ignore[assignment]
             twin._generators.used |= self._generators.used
-            fault = twin._replay(episode, self._checksums(), carry_on=twin._followed is episode)
+            checksums = self._checksums()
+            if sees_nothing(self.unwrapped):
+                checksums = {key: checksum for key, checksum in checksums.items() if key.endswith("reward")}
+            fault = twin._replay(episode, checksums, carry_on=twin._followed is episode)
             twin._followed = episode
         if fault:
             raise RuntimeError(

@@ -34,7 +34,9 @@ class Seat:
 
         self.agent, self.describe = agent, describe
         self.reward, self.terminated, self.truncated = cell("reward"), cell("terminated"), cell("truncated")
-        self.acts, self.is_init = (cell("mask"), cell("is_init")) if group.key else ([False], [False])
+        # A single agent at the root has no mask, and cannot come back.
+        self.acts: Any = cell("mask") if group.key else [False]
+        self.is_init: Any = cell("is_init") if group.key else [False]
         self._views = [view(path) for path in group.observation_specs]
 
         role = group.roles[agent]
@@ -48,8 +50,8 @@ class Seat:
         if parts is None:
             self.observe = writer(role.observation, view, ("observation",), what)
         else:
-            keys = {name: ("observation", str(name)) for name in parts}
-            keys = {"observation": ("observation",)} if list(parts) == ["observation"] else keys  # type: ignore[dict-item]
+            nests = list(parts) != ["observation"]
+            keys = {name: ("observation", str(name)) if nests else ("observation",) for name in parts}
             writers = [(name, writer(part, view, keys[name], f"{what}[{name!r}]")) for name, part in parts.items()]
             lifted = [(MASK, write_mask)] if write_mask and role.mask_in == "observation" else []
             self.observe = joined(writers + lifted, what)

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from marl_envs_adapters._games.building import describe_instance, describe_named, refuse_options
 from marl_envs_adapters._games.generators import global_generators_kept
-from marl_envs_adapters._games.options import describe_instance, describe_named, refuse_options
 from marl_envs_adapters._games.parallel import ParallelPlay
 from marl_envs_adapters._games.replay import ReplayedEnv
 from marl_envs_adapters.gym import names

@@ -37,10 +37,6 @@ class OneAgent:
         return {"agent": observation}, {"agent": reward}, {"agent": terminated}, {"agent": truncated}, {"agent": info}
 
     def _reset(self, seed: int, options: dict[str, Any] | None) -> tuple[Any, Any]:
-        if type(self.unwrapped).__module__.startswith("lbforaging."):
-            # It avoids the squares where the last episode left its players, so a seed alone would not fix the start.
-            for player in self.unwrapped.players:
-                player.position = None
         if self._takes_seed:
             result = self.env.reset(seed=seed, options=options) if options else self.env.reset(seed=seed)
         else:
@@ -51,8 +47,10 @@ class OneAgent:
 
     def _has_info(self, result: Any) -> bool:
         """Tell `(observation, info)` from an old game's bare observation, which may be a pair too."""
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        if not (isinstance(result, tuple) and len(result) == 2 and _is_info(result[1])):
             return False
+        if not isinstance(result[1], Mapping):
+            return self._takes_seed
         parts = _parts(self.env.observation_space)
         second = getattr(parts[1], "spaces", None) if parts and len(parts) == 2 else None
         return not (isinstance(second, Mapping) and second.keys() == result[1].keys())
@@ -142,6 +140,11 @@ def is_multi_agent(env: Any, name: str) -> bool:
     return _length(single.step({"agent": action})[1]["agent"]) == len(spaces)
 
 
+def _is_info(value: Any) -> bool:
+    each = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(info, Mapping) for info in each)
+
+
 def _has_agent_axis(env: Any) -> bool:
     return len(_parts(env.action_space)) == len(_parts(env.observation_space)) > 0
 
@@ -152,4 +155,4 @@ def _parts(space: Any) -> list[Any]:
 
 
 def _length(values: Any) -> int | None:
-    return len(values) if isinstance(values, list | tuple) or getattr(values, "ndim", 0) else None
+    return len(values) if isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0 else None

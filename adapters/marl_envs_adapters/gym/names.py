@@ -5,10 +5,9 @@ import sys
 from collections.abc import Mapping
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
-from marl_envs_adapters._games.options import build
+from marl_envs_adapters._games.building import build, is_installed
 from marl_envs_adapters._install import require
 from marl_envs_adapters._naming import unknown_name
 
@@ -18,17 +17,19 @@ _VERSION = re.compile(r"-v(\d+)$")
 
 
 def available() -> list[str]:
-    if not find_spec("gymnasium"):
+    if not is_installed("gymnasium"):
         return []
-    return sorted(name for name, spec in import_module("gymnasium").registry.items() if _is_installed(spec.entry_point))
+    return sorted(name for name, spec in import_module("gymnasium").registry.items() if _can_load(spec.entry_point))
 
 
-def _is_installed(entry_point: Any) -> bool:
+def _can_load(entry_point: Any) -> bool:
     if not isinstance(entry_point, str):
         # Gymnasium keeps the ids that it has dropped, with a function that only raises.
         return not getattr(entry_point, "__module__", "").startswith("gymnasium.")
+    if entry_point.startswith("shimmy."):
+        return False  # A wrapper that needs a game passed to it.
     family = re.match(r"gymnasium\.envs\.(\w+)", entry_point)
-    return not (family and family[1] in _NEEDS) or find_spec(_NEEDS[family[1]]) is not None
+    return not (family and family[1] in _NEEDS) or is_installed(_NEEDS[family[1]])
 
 
 def make(name: str, options: Mapping[str, Any]) -> tuple[str, Any]:
@@ -44,7 +45,7 @@ def make(name: str, options: Mapping[str, Any]) -> tuple[str, Any]:
             raise
     # Old Gym's registry has something of its own only if a module that uses it has been imported.
     old = sys.modules.get("gym")
-    libraries = [require("gymnasium", "gym")] if old is None or find_spec("gymnasium") else []
+    libraries = [require("gymnasium", "gym")] if old is None or is_installed("gymnasium") else []
     libraries += [old] if old is not None and isinstance(old.envs.registry, dict) else []
     for library in libraries:
         registry = library.envs.registry

@@ -1,14 +1,16 @@
 """The PettingZoo adapter."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
+from marl_envs_adapters._games.building import describe_instance, describe_named, refuse_options
 from marl_envs_adapters._games.generators import global_generators_kept
-from marl_envs_adapters._games.options import describe_instance, describe_named, refuse_options
 from marl_envs_adapters._games.parallel import ParallelPlay
+from marl_envs_adapters._games.quirks import sees_nothing
 from marl_envs_adapters._games.replay import ReplayedEnv
 from marl_envs_adapters.pettingzoo import names
 from marl_envs_adapters.pettingzoo.turns import TurnPlay
@@ -76,6 +78,11 @@ class PettingZooEnv(ReplayedEnv):
         if not getattr(game, "possible_agents", None):
             raise ValueError(
                 f"{name} has no possible_agents. Shapes never change, so it must list everyone who may ever join."
+            )
+        if sees_nothing(getattr(game, "unwrapped", game)):
+            warnings.warn(
+                f'{name} does not draw the ball into its observations by default. Pass render_mode="rgb_array".',
+                stacklevel=2,
             )
         takes_turns = hasattr(game, "agent_iter")
         if takes_turns and frame_skip != 1:

@@ -2,18 +2,16 @@
 
 import pkgutil
 import re
-import sys
 from collections.abc import Mapping
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
-from marl_envs_adapters._games.options import build
+from marl_envs_adapters._games.building import build, is_installed
 from marl_envs_adapters._install import require
 from marl_envs_adapters._naming import unknown_name
 
-# What the games of PettingZoo's own registry import, by the start of their names.
+# What the games in PettingZoo's registry import, by the start of their names.
 _NEEDS = {
     "atari/": ["multi_agent_ale_py", "pygame"],
     "butterfly/": ["pygame"],
@@ -23,6 +21,7 @@ _NEEDS = {
     "classic/hanabi": ["shimmy", "pyspiel"],
     "classic/leduc": ["rlcard"],
     "classic/texas": ["rlcard"],
+    "mpe/": ["mpe2"],
     "sisl/": ["pygame"],
     "sisl/multiwalker": ["Box2D"],
 }
@@ -33,26 +32,22 @@ def _needs(name: str) -> list[str]:
     return [module for start, modules in _NEEDS.items() if name.startswith(start) for module in modules]
 
 
-def _installed(module: str) -> bool:
-    return sys.modules[module] is not None if module in sys.modules else find_spec(module) is not None
-
-
 def _ids(families: tuple[str, ...] = ("mpe", "magent2")) -> list[str]:
     """Return every id with its version, those of `families` included where they are installed."""
     pettingzoo = require("pettingzoo", "pettingzoo")
-    if "mpe" in families and _installed("mpe2"):
+    if "mpe" in families and is_installed("mpe2"):
         import_module("mpe2")
     ids = {*pettingzoo.aec_registry, *pettingzoo.parallel_registry}
-    if "magent2" in families and _installed("magent2"):
+    if "magent2" in families and is_installed("magent2"):
         modules = pkgutil.iter_modules(import_module("magent2.environments").__path__)
         ids |= {"magent2/" + _VERSION.sub(r"-v\1", each.name) for each in modules if _VERSION.search(each.name)}
     return sorted(ids, key=lambda each: (_VERSION.sub("", each), len(each), each))
 
 
 def available() -> list[str]:
-    if not _installed("pettingzoo"):
+    if not is_installed("pettingzoo"):
         return []
-    return sorted({_VERSION.sub("", each) for each in _ids() if all(map(_installed, _needs(each)))})
+    return sorted({_VERSION.sub("", each) for each in _ids() if all(map(is_installed, _needs(each)))})
 
 
 def resolve(name: str) -> str:
@@ -81,10 +76,10 @@ def make(game_id: str, options: Mapping[str, Any]) -> Any:
     if game_id.startswith("magent2/"):
         module = import_module("magent2.environments." + game_id.removeprefix("magent2/").replace("-v", "_v"))
         return build(module.parallel_env, options, game_id, lambda: module.parallel_env)
-    if game_id.startswith("atari/") and not _installed("multi_agent_ale_py"):
+    if game_id.startswith("atari/") and not is_installed("multi_agent_ale_py"):
         raise ModuleNotFoundError(f'{game_id} needs `pip install "pettingzoo[atari]"` and the ROMs, from AutoROM.')
     for needed in _needs(game_id):
-        if not _installed(needed):
+        if not is_installed(needed):
             require(needed, "games")
     pettingzoo = import_module("pettingzoo")
     api = "parallel" if game_id in pettingzoo.parallel_registry else "aec"

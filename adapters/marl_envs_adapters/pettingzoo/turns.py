@@ -12,6 +12,10 @@ class TurnPlay(Play):
         game.reset(seed=seed, **({"options": options} if options else {}))
         return None, game.infos
 
+    @staticmethod
+    def glimpse(game: Any, observations: Any) -> Any:
+        return game.observe(game.agent_selection) if game.agents else None
+
     def begin(self, observations: Any, infos: Mapping[Any, Any]) -> None:
         self._open()
         self._settle()

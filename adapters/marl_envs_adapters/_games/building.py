@@ -1,8 +1,10 @@
-"""The keywords that go to a game: explaining a wrong one, and describing them for a saved state."""
+"""Building a game by name: explaining a wrong keyword, and describing the game for a saved state."""
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,10 @@ import numpy as np
 from marl_envs_adapters._naming import unknown_name
 
 _INCIDENTAL = ("render_mode", "seed")
+
+
+def is_installed(module: str) -> bool:
+    return sys.modules[module] is not None if module in sys.modules else find_spec(module) is not None
 
 
 def build(make: Callable[..., Any], options: Mapping[str, Any], game: str, maker: Callable[[], Any]) -> Any:

@@ -1,0 +1,202 @@
+"""What collecting from PettingZoo games costs, against SuperSuit, TorchRL and a raw loop.
+
+Our side is a `Collector` with its checks on, which also draws random legal actions and stores every frame. The peers
+get their actions for nothing and, TorchRL apart, store nothing.
+"""
+
+import itertools
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pettingzoo
+from gymnasium import spaces
+
+import marl_envs as me
+from benchmarks.timing import Result, race
+from marl_envs_adapters import PettingZooEnv
+
+Work = Callable[[], int]
+
+
+class Idle(pettingzoo.ParallelEnv):
+    """Three agents with simple_spread's spaces and its 25 steps, in a game that does nothing."""
+
+    metadata = {"name": "idle", "render_modes": []}  # noqa: RUF012
+    render_mode = None
+
+    def __init__(self) -> None:
+        self.possible_agents = [f"agent_{index}" for index in range(3)]
+        self._observation = np.zeros(18, np.float32)
+        self._spaces = spaces.Box(-np.inf, np.inf, (18,), np.float32), spaces.Discrete(5)
+
+    def observation_space(self, agent: str) -> spaces.Space:
+        return self._spaces[0]
+
+    def action_space(self, agent: str) -> spaces.Space:
+        return self._spaces[1]
+
+    def reset(self, seed: int | None = None, options: Any = None) -> Any:
+        self.agents, self._clock = list(self.possible_agents), 0
+        return {agent: self._observation for agent in self.agents}, {agent: {} for agent in self.agents}  # noqa: C420
+
+    def step(self, actions: Any) -> Any:
+        self._clock += 1
+        agents, over = self.agents, self._clock >= 25
+        if over:
+            self.agents = []
+        return (
+            dict.fromkeys(agents, self._observation),
+            dict.fromkeys(agents, 0.0),
+            dict.fromkeys(agents, False),
+            dict.fromkeys(agents, over),
+            {agent: {} for agent in agents},
+        )
+
+
+def spread() -> Any:
+    import mpe2  # noqa: F401  Importing it registers its games.
+
+    return pettingzoo.make("parallel", "mpe/simple_spread")
+
+
+def gather() -> Any:
+    from magent2.environments.gather import parallel_env
+
+    return parallel_env()
+
+
+def ours(make: Callable[[], Any], copies: int, steps: int, **options: Any) -> Work:
+    env = me.SerialEnv(copies, lambda: PettingZooEnv(make(), **options))
+    env.set_seed(0)
+    batches = iter(me.Collector(env, frames_per_batch=copies * steps))
+    return lambda: next(batches).numel()
+
+
+def raw_parallel(make: Callable[[], Any], copies: int, steps: int, state: bool) -> Work:
+    games = [make() for _ in range(copies)]
+    for seed, game in enumerate(games):
+        game.reset(seed=seed)
+    agents = games[0].possible_agents
+    drawn = np.random.default_rng(0).integers(games[0].action_space(agents[0]).n, size=(997, len(agents)))
+    actions = itertools.cycle(drawn.tolist())
+
+    def work() -> int:
+        for _ in range(steps):
+            for game in games:
+                game.step(dict(zip(game.agents, next(actions), strict=False)))
+                if state:
+                    game.state()
+                if not game.agents:
+                    game.reset()
+                    if state:
+                        game.state()
+        return copies * steps
+
+    return work
+
+
+def raw_turns(make: Callable[[], Any], copies: int, steps: int) -> Work:
+    """Like the adapter, it reads every player's observation after each move, the final ones included."""
+    games = [make() for _ in range(copies)]
+    shares = itertools.cycle(np.random.default_rng(0).random(997).tolist())
+
+    def look(game: Any) -> np.ndarray:
+        return {agent: game.observe(agent) for agent in game.agents}[game.agent_selection]["action_mask"]
+
+    for game in games:
+        game.reset()
+    masks = [look(game) for game in games]
+
+    def work() -> int:
+        for _ in range(steps):
+            for index, game in enumerate(games):
+                (legal,) = masks[index].nonzero()
+                game.step(int(legal[int(next(shares) * len(legal))]))
+                masks[index] = look(game)
+                if any(game.last(observe=False)[2:4]):
+                    game.reset()
+                    masks[index] = look(game)
+        return copies * steps
+
+    return work
+
+
+def supersuit(make: Callable[[], Any], copies: int, steps: int) -> Work:
+    import supersuit
+
+    env = supersuit.concat_vec_envs_v1(supersuit.pettingzoo_env_to_vec_env_v1(make()), copies, base_class="gymnasium")
+    env.reset(seed=0)
+    actions = np.random.default_rng(0).integers(env.action_space.n, size=(steps, env.num_envs))
+
+    def work() -> int:
+        for action in actions:
+            env.step(action)
+        return copies * steps
+
+    return work
+
+
+def torchrl(make: Callable[[], Any], copies: int, steps: int, state: bool) -> Work:
+    from torchrl.envs import PettingZooWrapper, SerialEnv
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It warns of any PettingZoo but the one that it was tested with.
+        env = SerialEnv(copies, lambda: PettingZooWrapper(make(), return_state=state, categorical_actions=True))
+    td = env.reset()
+
+    def work() -> int:
+        nonlocal td
+        for _ in range(steps):
+            _, td = env.step_and_maybe_reset(env.rand_action(td))
+        return copies * steps
+
+    return work
+
+
+def _detail(rates: dict[str, float]) -> str:
+    return "µs an env step: " + ", ".join(f"{name} {1e6 / rate:,.1f}" for name, rate in rates.items())
+
+
+def run(clock: Callable[[], float] = time.perf_counter) -> Iterator[Result]:
+    rates = race(
+        {
+            "ours": ours(Idle, 64, 100),
+            "raw": raw_parallel(Idle, 64, 100, state=False),
+            "SuperSuit": supersuit(Idle, 64, 25),
+            "TorchRL": torchrl(Idle, 64, 5, state=False),
+        },
+        clock=clock,
+    )
+    for peer, goal in (("SuperSuit", 3), ("TorchRL", 40)):
+        name = f"64 copies of a PettingZoo game that does nothing, against {peer}"
+        yield Result(name, rates["ours"] / rates[peer], at_least=goal, detail=_detail(rates))
+
+    rates = race(
+        {
+            "ours": ours(spread, 32, 50),
+            "raw": raw_parallel(spread, 32, 50, state=True),
+            "SuperSuit (no state)": supersuit(spread, 32, 25),
+            "TorchRL": torchrl(spread, 32, 25, state=True),
+        },
+        rounds=7,
+        clock=clock,
+    )
+    name = "32 copies of mpe/simple_spread, against a raw loop that also reads state()"
+    yield Result(name, 100 * rates["ours"] / rates["raw"], "%", at_least=85, detail=_detail(rates))
+
+    for state in (True, False):
+        # A turn is a whole number of batches, so that both sides are at the same point of the episode.
+        contenders = {"ours": ours(gather, 1, 20, state=state), "raw": raw_parallel(gather, 1, 20, state)}
+        rates = race(contenders, rounds=25, seconds=0, clock=clock)
+        name = f"magent2/gather (495 agents), {'with' if state else 'without'} state(), against a raw loop"
+        yield Result(name, 100 * rates["ours"] / rates["raw"], "%", at_least=80, detail=_detail(rates))
+
+    def connect_four() -> Any:
+        return pettingzoo.make("aec", "classic/connect_four")
+
+    rates = race({"ours": ours(connect_four, 32, 50), "raw": raw_turns(connect_four, 32, 50)}, rounds=7, clock=clock)
+    name = "32 copies of classic/connect_four, against a raw loop that reads the same observations"
+    yield Result(name, 100 * rates["ours"] / rates["raw"], "%", at_least=80, detail=_detail(rates))

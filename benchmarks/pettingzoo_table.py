@@ -1,0 +1,45 @@
+"""The PettingZoo rows of the games table: each installed game, built and played."""
+
+import warnings
+from collections.abc import Iterator
+
+import marl_envs as me
+from marl_envs_adapters import PettingZooEnv
+
+# What a few steps with the default options cannot show. The tests of the adapter cover each.
+_KNOWN_LIMITS = {
+    "butterfly/cooperative_pong": 'observations are black unless `render_mode="rgb_array"`',
+    "butterfly/pistonball": 'observations lack the ball unless `render_mode="rgb_array"`',
+    "butterfly/knights_archers_zombies": '`obs_method="vector-sequence"` has no fixed size and is refused',
+    "classic/chess": "the info `legal_moves` has no fixed size and is left out",
+    "sisl/multiwalker": "`state` is zero once a walker has fallen",
+}
+
+
+def rows() -> Iterator[dict[str, str]]:
+    """Yield each game's `id`, `api`, `groups` and `limits`. A game that fails `check_env_specs` raises."""
+    for name in PettingZooEnv.available():
+        if name.startswith("atari/"):
+            continue
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            with PettingZooEnv(name) as env:
+                me.check_env_specs(env, steps=3)
+        said = "; ".join(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
+        yield {
+            "id": f"pettingzoo:{name}",
+            "api": "turn-based" if hasattr(env, "agent_iter") and not _is_parallel(env) else "parallel",
+            "groups": "; ".join(_describe(env, group) for group in env.group_map),
+            "limits": _KNOWN_LIMITS.get(name, said),
+        }
+
+
+def _is_parallel(env: PettingZooEnv) -> bool:
+    """A parallel game may be a turn-based one underneath; there, everyone acts at once."""
+    return bool(env.metadata.get("is_parallelizable"))
+
+
+def _describe(env: PettingZooEnv, group: str) -> str:
+    seen, action = env.observation_spec[group, "observation"], env.action_spec[group, "action"]
+    choice = f"{action.n} actions" if isinstance(action, me.Categorical) else f"{list(action.shape[1:])} continuous"
+    return f"{group} x{len(env.group_map[group])}: {list(seen.shape[1:])} -> {choice}"

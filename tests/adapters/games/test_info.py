@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+import torch
+
+import marl_envs as me
+from marl_envs_adapters import PettingZooEnv
+from tests.games import ScriptedGame
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def mixed(agent, steps):
+    return {"count": 16777217 + steps, "label": "hello"} | ({"score": 2.5} if steps == 4 else {})
+
+
+def test_numbers_keep_their_dtype_and_nest():
+    def info(agent, steps):
+        return {"i": steps, "f": 0.1, "b": True, "deep": {"bytes": np.uint8([steps, 2]), "pair": (1.0, 2.0)}}
+
+    kept = PettingZooEnv(ScriptedGame(info=info, deaths={"agent_1": 2})).rollout(9)["next", "agents", "info"]
+    assert {key: (value.dtype, value.shape[2:]) for key, value in kept.items(True, True)} == {
+        "i": (torch.int64, ()),
+        "f": (torch.float64, ()),
+        "b": (torch.bool, ()),
+        ("deep", "bytes"): (torch.uint8, (2,)),
+        ("deep", "pair"): (torch.float64, (2,)),
+    }
+    assert kept["i"].T.tolist() == [[1, 2, 3, 4], [1, 2, 0, 0]]
+    assert kept["f"][0, 0].item() == 0.1
+
+
+def test_one_warning_names_all_that_is_left_out():
+    with pytest.warns(UserWarning) as caught:
+        rollout = PettingZooEnv(ScriptedGame(info=mixed)).rollout(12, break_when_any_done=False)
+    assert rollout["agents", "info", "count"][0].tolist() == [16777217] * 2
+    assert list(rollout["agents", "info"].keys()) == ["count"]
+    assert len(caught) == 1
+    assert all(word in str(caught[0].message) for word in ("'label'", "'score'", "info_spec="))
+
+
+@pytest.mark.parametrize(("steps", "close"), [(2, True), (100, False)])
+def test_the_warning_does_not_wait_for_ever(steps, close):
+    env = PettingZooEnv(ScriptedGame(1000, info=lambda agent, steps: {"label": "hello"}))
+    with pytest.warns(UserWarning, match="label"):
+        env.rollout(steps)
+        if close:
+            env.close()
+
+
+def test_a_late_key_can_be_declared_and_another_dropped_quietly():
+    env = PettingZooEnv(ScriptedGame(info=mixed), info_spec={"score": me.Unbounded(()), "label": None})
+    scores = env.rollout(8, break_when_any_done=False)["next", "agents", "info", "score"]
+    assert scores.dtype == torch.float32
+    assert scores[:, 0].tolist() == [0, 0, 0, 2.5] * 2
+
+
+def test_a_key_that_goes_away_reads_zero():
+    env = PettingZooEnv(ScriptedGame(info=lambda agent, steps: {"x": 5} if steps < 2 else {}))
+    assert env.rollout(9)["agents", "info", "x"][:, 0].tolist() == [5, 5, 0, 0]
+
+
+@pytest.mark.parametrize("later", [0.5, [1, 2], 2**70, "text"])
+def test_a_value_that_stops_fitting_is_never_rounded(later):
+    game = ScriptedGame(info=lambda agent, steps: {"x": later if steps == 2 else 3})
+    with pytest.warns(UserWarning, match="'x'.*reads 0"):
+        assert PettingZooEnv(game).rollout(9)["agents", "info", "x"][:, 0].tolist() == [3, 3, 0, 3]
+
+
+def test_an_entry_that_is_no_agents_goes_to_the_root():
+    class Shared(ScriptedGame):
+        def _look(self, agents):
+            observations, infos = super()._look(agents)
+            return observations, infos | {"common": {"clock": self.steps}, "wind": np.ones(2)}
+
+    info = PettingZooEnv(Shared()).rollout(9)["next", "info"]
+    assert info["common", "clock"].tolist() == [1, 2, 3, 4]
+    assert info["wind"].shape == (4, 2)
+
+
+def test_an_action_mask_that_shows_only_later_can_be_declared():
+    game = ScriptedGame(info=lambda agent, steps: {"action_mask": [0, 1, 0]} if steps % 2 else {})
+    rollout = PettingZooEnv(game, info_spec={"action_mask": me.Binary((3,))}).rollout(9)
+    assert rollout["agents", "action_mask"][:, 0].sum(-1).tolist() == [3, 1, 3, 1]

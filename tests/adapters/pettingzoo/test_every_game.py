@@ -1,0 +1,126 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import marl_envs as me
+from marl_envs_adapters import PettingZooEnv
+from tests.adapters.pettingzoo.oracle import raw_game, require_parallel_match, require_turns_match
+
+pytestmark = pytest.mark.filterwarnings("ignore:Info of classic/chess", "ignore:.*(draw the ball|WARN)")
+
+GAMES = [name for name in PettingZooEnv.available() if not name.startswith("atari/")]
+SLOW = ("magent2/", "butterfly/pistonball", "butterfly/cooperative_pong", "sisl/pursuit")
+
+
+def short(name):
+    """Return options that end the episode within a short pass, where the game has a limit."""
+    return {} if name.startswith("classic/") else {"max_cycles": 3 if name.startswith(SLOW) else 8}
+
+
+def global_generators():
+    return (
+        random.getstate(),
+        np.random.get_state()[1].tobytes(),
+        np.random.get_state()[2],
+        torch.get_rng_state().tolist(),
+    )
+
+
+def test_every_family_is_there():
+    families = [name.partition("/")[0] for name in GAMES]
+    counts = {family: families.count(family) for family in families}
+    assert counts == {"butterfly": 3, "classic": 9, "magent2": 6, "mpe": 12, "sisl": 2}
+
+
+@pytest.mark.parametrize("name", GAMES)
+def test_game_equals_the_raw_simulator_and_meets_its_specs(name):
+    before = global_generators()
+    with PettingZooEnv(name, seed=11, **short(name)) as env:
+        rollout = env.rollout(40)
+        me.check_env_specs(env, **({"steps": 4} if name.startswith(SLOW) else {}))
+        assert global_generators() == before
+        raw = raw_game(name, **short(name))
+        (require_turns_match if hasattr(raw, "agent_iter") else require_parallel_match)(env, rollout, raw, 11)
+
+
+@pytest.mark.parametrize("name", GAMES)
+def test_game_resumes_bit_for_bit(name):
+    with PettingZooEnv(name, seed=1, **short(name)) as env, PettingZooEnv(name, **short(name)) as other:
+        td = env.reset()
+        for _ in range(4):
+            _, td = env.step_and_maybe_reset(env.rand_action(td))
+        other.load_state_dict(env.state_dict())
+        steps = 3 if name.startswith(SLOW) else 12
+        first, second = (
+            each.rollout(steps, auto_reset=False, tensordict=td.clone(), break_when_any_done=False)
+            for each in (env, other)
+        )
+        assert (first == second).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "seed"),
+    [
+        ("butterfly/knights_archers_zombies", {"spawn_delay": 2, "max_zombies": 40}, 0),
+        ("sisl/multiwalker", {"terminate_on_fall": False, "max_cycles": 120}, 0),
+        ("magent2/combined_arms", {"map_size": 16, "max_cycles": 120}, 0),
+    ],
+)
+def test_real_deaths_equal_the_raw_simulator(name, options, seed):
+    env = PettingZooEnv(name, seed=seed, state=False, **options)
+    rollout = env.rollout(300)
+    assert any(not rollout[group, "mask"].all() for group in env.group_map)
+    require_parallel_match(env, rollout, raw_game(name, **options), seed)
+
+
+def test_continuous_actions_equal_the_raw_simulator():
+    env = PettingZooEnv("mpe/simple_world_comm", continuous_actions=True, seed=3)
+    assert env.action_spec["leadadversary", "action"] == me.Bounded(0, 1, (1, 9))
+    require_parallel_match(env, env.rollout(30), raw_game("mpe/simple_world_comm", continuous_actions=True), 3)
+
+
+def test_whole_game_of_chess_equals_the_raw_simulator_and_names_its_list_of_moves():
+    env = PettingZooEnv("classic/chess", seed=0)
+    with pytest.warns(UserWarning, match="legal_moves"):
+        rollout = env.rollout(2000)
+    require_turns_match(env, rollout, raw_game("classic/chess"), 0)
+
+
+def test_state_that_raises_after_a_fall_is_zero_with_one_warning():
+    env = PettingZooEnv("sisl/multiwalker", terminate_on_fall=False, max_cycles=120, seed=0)
+    with pytest.warns(UserWarning, match="state=False") as caught:
+        rollout = env.rollout(120)
+    whole = rollout["next", "agents", "terminated"].sum((1, 2)) == 0
+    assert len(caught) == 1
+    assert torch.equal(rollout["next", "state"].any(-1), whole)
+
+
+@pytest.mark.filterwarnings("error")
+def test_state_that_raises_only_at_the_termination_needs_no_warning():
+    rollout = PettingZooEnv("sisl/multiwalker", seed=0).rollout(500)
+    assert rollout["next", "terminated"][-1]
+    assert rollout["state"].any(-1).all()
+
+
+def test_the_zombie_timer_does_not_run_on_from_the_last_episode():
+    env = PettingZooEnv("butterfly/knights_archers_zombies", seed=0)
+    first = env.rollout(30)
+    env.set_seed(0)
+    assert (first == env.rollout(30)).all()
+
+
+@pytest.mark.parametrize("name", ["butterfly/cooperative_pong", "butterfly/pistonball"])
+def test_a_game_that_observes_an_undrawn_screen_says_so(name):
+    with pytest.warns(UserWarning, match='draw the ball.*Pass render_mode="rgb_array"'):
+        blind = PettingZooEnv(name, seed=0)
+    sighted = PettingZooEnv(name, seed=0, render_mode="rgb_array")
+    assert (blind.reset()["state"] != sighted.reset()["state"]).any()
+    assert np.array_equal(blind.render(), sighted.render())
+
+
+def test_hanabi_repeats_beyond_its_first_episode_and_takes_a_large_seed():
+    first, second = (PettingZooEnv("classic/hanabi", seed=2**40).rollout(40, break_when_any_done=False) for _ in "ab")
+    assert first["next", "done"].sum() > 1
+    assert (first == second).all()
