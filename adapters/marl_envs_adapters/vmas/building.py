@@ -154,9 +154,3 @@ def _require_room(scenario: Any, num_envs: int, device: torch.device, options: d
     # The state, a step's results and a pool of starts are all held at once.
     needed = 3 * num_envs * sum(value.nbytes // 7 for value in tensors(walk(sample)).values() if 7 in value.shape)
     me.require_memory(needed, f"The VMAS scenario {name_of(scenario)!r} with num_envs={num_envs:,}", device)
-
-
-def forget_carry_over(sim: Sim) -> None:
-    """Clear what a bundled scenario carries from one episode into the next, so that a seed repeats."""
-    if name_of(sim.scenario) == "wind_flocking" and hasattr(sim.scenario, "big_agent"):
-        sim.scenario.big_agent.gravity = sim.scenario.wind  # each step rescales it, and no reset restores it

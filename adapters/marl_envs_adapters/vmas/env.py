@@ -13,7 +13,7 @@ from torch import Tensor
 import marl_envs as me
 from marl_envs_adapters._games.building import describe_named
 from marl_envs_adapters._games.info import declared_info
-from marl_envs_adapters.vmas import building, drawing, saving
+from marl_envs_adapters.vmas import building, drawing, quirks, saving
 from marl_envs_adapters.vmas.layout import Key, Layout, Leaf
 from marl_envs_adapters.vmas.resets import Resets
 from marl_envs_adapters.vmas.skipping import repeat
@@ -161,6 +161,15 @@ class VmasEnv(me.EnvBase):
                     return getattr(owner, name)
         return object.__getattribute__(self, name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_resets": self._resets.state_dict()}  # a copy of a NumPy view would be a view no more
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._survey.read_code()
+        self._resets = Resets(self._plain, self._survey, self._name)
+        self._resets.load_state_dict(state["_resets"])
+
     def __repr__(self) -> str:
         return f"VmasEnv({self._name!r}, num_envs={self.batch_size[0]}, device={self.device})"
 
@@ -190,7 +199,7 @@ class VmasEnv(me.EnvBase):
         if len(targets) < self._layout.num_envs:
             return self._finished(self._outside_inference(self._resets.some, targets))
         if self._reseeded:
-            building.forget_carry_over(self.unwrapped)
+            quirks.forget_carry_over(self.unwrapped)
             self._reseeded = False
         return self._finished(self._outside_inference(self._resets.everything))
 

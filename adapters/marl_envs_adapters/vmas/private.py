@@ -13,6 +13,7 @@ from torch import Tensor
 Sim = Any  # vmas.simulator.environment.Environment, which is not imported until it is asked for
 
 TESTED_VERSIONS = ("1.5.2",)
+REMADE_EACH_STEP = ("entity_index_map", "forces_dict", "torques_dict")  # attributes of the world
 
 
 def _bare(cls: type, name: str) -> Callable[..., Any]:

@@ -118,8 +118,8 @@ class Reach:
             self._read(function)
         if isinstance(value, type):
             self._add_class(value)
-            if value.__init__ is not object.__init__ and id(value.__init__) not in self._seen:  # type: ignore[misc]
-                self._todo.append((None, None, value.__init__))  # type: ignore[misc]
+            if not value.__module__.startswith("vmas.simulator"):  # whose constructors read nothing but arguments
+                self._todo += [(None, None, vars(base).get("__init__")) for base in value.__mro__[:-1]]
         elif isinstance(value, types.ModuleType):
             file = getattr(value, "__file__", None)
             if file and self._is_scenario_code(file) and not file.startswith(self._simulator):

@@ -112,19 +112,22 @@ def walk(
     names: Collection[str] | None = None,
     extra: Iterable[tuple[Path, Slot]] = (),
     extra_names: Collection[str] | None = None,
+    skip: Collection[Path] = (),
 ) -> dict[Path, Slot]:
     """Return every slot that can be reached from the simulator, parents first, by paths that any process agrees on.
 
     The walk enters objects, lists, deques, dicts, closures and tuples that are not plain, each once; the slots that
     hold those are returned too. With `names`, it follows only attributes of those names. Last it enters the `extra`
-    slots, where it follows `extra_names` if those are given.
+    slots, where it follows `extra_names` if those are given. It leaves out the roots' attributes in `skip`.
     """
     tops = roots(sim)
     labels = {id(top): name for name, top in tops.items()}
     seen = set(labels)
     slots: dict[Path, Slot] = {}
     queue = [entry for name, top in tops.items() for entry in _attributes((name,), top, names)]
-    queue = [(path, slot) for path, slot in queue if path[0] != "env" or path[1] not in NOT_STATE]
+    queue = [
+        (path, slot) for path, slot in queue if path not in skip and (path[0] != "env" or path[1] not in NOT_STATE)
+    ]
     for entries, follow in ((queue, names), (list(extra), names if extra_names is None else extra_names)):
         for path, slot in entries:  # grows as it goes
             value = slot.holder[slot.key]

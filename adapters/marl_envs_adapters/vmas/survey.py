@@ -81,10 +81,20 @@ class Survey:
         self.step_reach = Reach(self.sim.scenario, values, STEP_HOOKS)
         self.names = self.reset_reach.names | self.step_reach.names
         self.outside = list(dict(self.reset_reach.outside + self.step_reach.outside).items())
+        self._skip = {("world", name) for name in private.REMADE_EACH_STEP if name not in self.reset_reach.names}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what holds other modules' globals. The new owner calls `read_code`."""
+        return {name: value for name, value in vars(self).items() if "reach" not in name and name != "outside"}
+
+    def find_for_reset(self) -> dict[Path, Slot]:
+        """Return the slots that the code of the reset, the observations and the info can reach."""
+        reach = self.reset_reach
+        return walk(self.sim, reach.follow, reach.outside, reach.names, self._skip)
 
     def find(self) -> dict[Path, Slot]:
         """Return every slot of the simulator, and those outside it that the scenario's code uses."""
-        return walk(self.sim, None, self.outside, self.names)
+        return walk(self.sim, None, self.outside, self.names, self._skip)
 
     def sandbox(self) -> Sandbox:
         return Sandbox(self.sim, self.find)
@@ -94,7 +104,7 @@ class Survey:
 
     def iterator(self) -> Path | None:
         """Return the path of an iterator that resets can reach. A trial would use it up, and nothing can rewind it."""
-        slots = walk(self.sim, self.reset_reach.follow, self.reset_reach.outside, self.names)
+        slots = self.find_for_reset()
         return next((path for path, slot in slots.items() if isinstance(slot.get(), Iterator)), None)
 
     def _stale_info(self) -> set[Key]:

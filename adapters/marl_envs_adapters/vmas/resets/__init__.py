@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_envs_adapters.vmas import private
+from marl_envs_adapters.vmas import private, quirks
 from marl_envs_adapters.vmas.layout import Key
 from marl_envs_adapters.vmas.resets.guard import Inputs, Settings
 from marl_envs_adapters.vmas.resets.probe import Plan, Probe, one_by_one, reads_the_past
@@ -36,6 +36,7 @@ class Resets:
         self._read: list[Path] = []
         self._pool: Pool | None = None
         self._leaks: list[Path] | None = None
+        self._known_leak = quirks.known_leak(step.sim)
         self._warned = False
 
     @property
@@ -50,7 +51,7 @@ class Resets:
         if self._leaks is None:
             self._leaks = Probe(self._step, self._survey).leaks() if self.plan.method == "reset_at" else None
         if not self._leaks:
-            return None
+            return self._known_leak
         more = f" and {len(self._leaks) - 3} more" if len(self._leaks) > 3 else ""
         return ", ".join(map(show, self._leaks[:3])) + more
 
@@ -70,6 +71,8 @@ class Resets:
 
     def some(self, targets: np.ndarray) -> dict[Key, Tensor]:
         """Reset the envs at the indices `targets`."""
+        if self._known_leak:
+            self._warn(self._known_leak)
         plan = self._review()
         if plan.method == "pool" and self._pool is not None and self._pool.used + len(targets) <= self._pool.size:
             return self._pool.take(targets)
@@ -80,15 +83,20 @@ class Resets:
                 except NotVectorisable as reason:
                     self._adopt(Plan("reset_at", str(reason)))
             outputs, leaks = one_by_one(self._step, self._survey, targets.tolist())
-        if leaks and not self._warned:
-            self._leaks, self._warned = leaks, True
+        if leaks:
+            self._leaks = leaks
+            self._warn(self.leak())
+        return outputs
+
+    def _warn(self, leak: str | None) -> None:
+        if not self._warned:
+            self._warned = True
             warnings.warn(
-                f"Resetting one env of the VMAS scenario {self._name!r} changes state that the whole batch shares "
-                f"({self.leak()}), so episodes under way in other envs can be disturbed. Keep that state in tensors "
-                "with a row for each env, or let all envs end together.",
+                f"Resetting one env of the VMAS scenario {self._name!r} can disturb episodes under way in the others, "
+                f"through what the whole batch shares: {leak}. Keep state in tensors with a row for each env, or let "
+                "all envs end together.",
                 stacklevel=2,
             )
-        return outputs
 
     def _from_new_starts(self, plan: Plan, targets: np.ndarray) -> dict[Key, Tensor]:
         with torch.set_grad_enabled(self._step.sim.grad_enabled and torch.is_grad_enabled()):

@@ -16,11 +16,15 @@ _NOT_PARAMETERS = frozenset({"size", "device", "dtype", "generator", "requires_g
 
 
 class Draw(NamedTuple):
-    """One call for random numbers: its distribution, the shape that the batch asked for, and one env's values."""
+    """One call for random numbers: its distribution, the shape that the batch asked for, and one env's values.
+
+    `whole` says that a reset of one env may make this draw for the whole batch.
+    """
 
     law: tuple[Any, ...]
     shape: torch.Size
     row: Tensor
+    whole: bool
 
 
 class SameLuck(TorchFunctionMode):
@@ -34,6 +38,10 @@ class SameLuck(TorchFunctionMode):
         self._envs, self._telling, self._script = num_envs, telling, script
         self._stream = Stream(1, device)
         self.draws: list[Draw] = []
+
+    def observing(self) -> None:
+        """Note that the reset is over. Observations, and so their noise, are always for the whole batch."""
+        self._telling = True
 
     def __enter__(self) -> "SameLuck":
         self._before = self._stream.torch_only.read(), host_state()
@@ -62,11 +70,11 @@ class SameLuck(TorchFunctionMode):
         if self._script is None:
             if name == "randperm" or self._envs not in result.shape:
                 raise NotVectorisable(f"a reset of the whole batch makes one draw ({name}) for all of its envs")
-            draw = Draw(law, result.shape, result.narrow(result.shape.index(self._envs), 0, 1).clone())
+            draw = Draw(law, result.shape, result.narrow(result.shape.index(self._envs), 0, 1).clone(), self._telling)
         else:
             if len(self.draws) == len(self._script) or (draw := self._script[len(self.draws)]).law != law:
                 raise NotVectorisable("a reset of one env draws from other distributions than a reset of all")
-            if result.numel() != draw.row.numel() and not (result.shape == draw.shape and self._telling):
+            if result.numel() != draw.row.numel() and not (result.shape == draw.shape and draw.whole):
                 raise NotVectorisable("a reset makes a draw that may be one for all envs")
         self.draws.append(draw)
         return result.copy_(draw.row if result.shape == draw.shape else draw.row.reshape(result.shape))

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from marl_envs_adapters.vmas.sandbox import same, summarise
-from marl_envs_adapters.vmas.state import Path, Slot, kind_of, roots, walk
+from marl_envs_adapters.vmas.state import Path, Slot, kind_of, roots
 from marl_envs_adapters.vmas.survey import Survey
 
 
@@ -19,8 +19,8 @@ class Settings:
         self._summary = self._take()
 
     def _take(self) -> dict[Path, Any]:
-        survey, reach = self._survey, self._survey.reset_reach
-        slots = walk(survey.sim, reach.follow, reach.outside, reach.names)
+        survey = self._survey
+        slots = {path: slot for path, slot in survey.find_for_reset().items() if path not in survey.scratch}
         watched = [(slot, slot.get()) for slot in slots.values() if not isinstance(slot.get(), Tensor)]
         self._holders = [slot.holder for slot, _ in watched]
         self._keys = [slot.key for slot, _ in watched]

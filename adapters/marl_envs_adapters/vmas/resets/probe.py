@@ -142,7 +142,7 @@ class Probe:
     def _compare(self, indices: list[int], follow: bool) -> Starts:
         """Raise unless both ways give each of `indices` the same state and outputs; with `follow`, steps too."""
         with self._luck() as luck:
-            starts, _ = draw(self.step, self.survey)
+            starts, _ = draw(self.step, self.survey, luck.observing)
         for index in map(_Index, indices):
             with self.survey.sandbox():
                 with self._luck(luck.draws):

@@ -45,12 +45,13 @@ def observe(step: PlainStep, survey: Survey, between: Callable[[], object] = tup
     return outputs | step.stack_infos([{k: v for k, v in info.items() if k not in survey.stale_info} for info in infos])
 
 
-def draw(step: PlainStep, survey: Survey) -> tuple[Starts, dict[Path, Slot]]:
+def draw(step: PlainStep, survey: Survey, after_reset: Callable[[], object] = tuple) -> tuple[Starts, dict[Path, Slot]]:
     """Reset the whole batch in a sandbox. Return the starts, and the slots of the live state, which is unchanged."""
     survey.prepare()
     before_info: set[Path] = set()
     with survey.sandbox() as box:
         private.reset(step.sim)
+        after_reset()
         outputs = observe(step, survey, lambda: before_info.update(box.touched()))
         effects = box.effects()
     for path in effects.python:
