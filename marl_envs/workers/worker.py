@@ -33,7 +33,7 @@ class Worker:
         self._serial = 0
         self._timeout = self.deadline = math.inf
         self._shared = SharedTensors({"status": ((2,), torch.int64)})
-        self._status = self._shared.tensors["status"].numpy().data
+        self._status: Any = self._shared.tensors["status"].numpy().data
         self._status[ENV] = -1
         self._beats = 0
         self._stopped = False
@@ -118,6 +118,8 @@ class Worker:
         self._lifeline.close()
         self.channel.socket.close()
         self._stopped = True
+        self._status = list(self._status)  # Frees the shared memory, though this object may be kept.
+        del self._shared
         self._wait_for_exit(0.5)
 
     def _wait_for_exit(self, seconds: float) -> int | None:
