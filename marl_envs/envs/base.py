@@ -9,11 +9,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from marl_envs.envs.checks import checked_inputs, checked_outputs
+from marl_envs.envs.checks import check_form, checked_inputs, checked_outputs
 from marl_envs.envs.declared import Declared
 from marl_envs.envs.frames import render_batch
 from marl_envs.envs.layout import Layout, Table
-from marl_envs.envs.mdp import forget, require_fit, starting
+from marl_envs.envs.mdp import fitted_nodes, forget, require_fit, starting
 from marl_envs.envs.player import Policy
 from marl_envs.envs.rollout import roll_out
 from marl_envs.episodes.levels import Respawn, name_entry
@@ -131,13 +131,17 @@ class EnvBase(Declared, ABC):
         if (unborn := touched & ~masks[()] & ~ledger.started).any():
             raise RuntimeError(f"Cannot respawn in {name_entry(unborn, len(layout.batch_size))}: it was never reset.")
         inputs = {key: value for key, value in given.items() if key[-1] != "_reset"}
+        for key, value in inputs.items():
+            require_fit(key, value, layout.nodes)
+            if key in layout.inputs and key not in layout.actions and self.run_type_checks:
+                check_form(key, value, layout.inputs[key], "The input")
         others = {key: value for key, value in inputs.items() if key not in layout.results and key not in layout.inputs}
         memory = forget(layout, others, masks) if len(inputs) < len(given) else {}
         extra = {key: value for key, value in inputs.items() if key in layout.inputs and key not in layout.actions}
         if seed is not None:
             self.set_seed(seed)
         current = self._reset_leaves(masks, inputs, options) if touched.any() else ledger.snapshot()
-        return nest(cloned(memory | extra | current), nodes | layout.nodes, self.device)
+        return nest(cloned(memory | extra | current), fitted_nodes(nodes, layout), self.device)
 
     def step(self, td: TensorDictBase) -> TensorDictBase:
         """Apply the actions in `td`, merge the results into `td["next"]` and return `td`. It never resets."""
@@ -361,7 +365,7 @@ class EnvBase(Declared, ABC):
         for key, value in memory.items():
             require_fit(key, value, layout.nodes)
         results, following = self._step_reset_leaves(inputs) if reset else (self._step_leaves(inputs), {})
-        nodes |= layout.nodes
+        nodes = fitted_nodes(nodes, layout)
         if self._mend is not None:
             self._mend(mended := acted_on | now, results := dict(results), layout)
             td.update(nest(mended, nodes, self.device))

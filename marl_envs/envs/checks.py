@@ -24,7 +24,7 @@ def checked_inputs(layout: Layout, given: Leaves, current: Leaves, check: bool) 
             source = "The policy must write it on every step" if key in layout.actions else "input_spec declares it"
             raise KeyError(f"The input {public_key(key)!r} is missing. {source}: {spec}.")
         if check:
-            _check_form(key, value, spec, "The input")
+            check_form(key, value, spec, "The input")
         if value.device != spec.device:
             value = value.to(spec.device)
         if check and key in layout.actions:
@@ -54,13 +54,13 @@ def checked_outputs(layout: Layout, result: Any, required: Table, source: str, c
             del outputs[key]
             continue
         if check:
-            _check_form(key, value, spec, f"{source}'s")
+            check_form(key, value, spec, f"{source}'s")
         if value.dtype != spec.dtype or value.device != spec.device:
             outputs[key] = value.to(spec.device, spec.dtype)
     return outputs
 
 
-def _check_form(key: Key, value: Any, spec: Leaf, source: str) -> None:
+def check_form(key: Key, value: Any, spec: Leaf, source: str) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{source} {public_key(key)!r} must be a tensor, got {type(value).__name__}.")
     if value.shape != spec.shape:

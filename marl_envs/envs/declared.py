@@ -54,12 +54,12 @@ class Declared:
     def __init__(self, batch_size: Shape, device: Device, respawn: Respawn) -> None:
         self.batch_size = as_size(batch_size)
         self.device = resolve_device(device)
-        self.respawn = respawn if isinstance(respawn, bool | str) else list(respawn)
         self.__specs: dict[str, Any] = {}
         self.__group_map: dict[NestedKey, list[str]] = {}
         self.__clipped: set[Key] = set()
         self.__mirrored: list[Key] = []
         self.__ledger: Ledger | None = None
+        self.respawn = respawn
         for name in ("observation_spec", "action_spec", "reward_spec", "done_spec", "input_spec"):
             setattr(self, name, Composite())
 
@@ -87,7 +87,18 @@ class Declared:
 
     @group_map.setter
     def group_map(self, group_map: Mapping[Any, Sequence[str]]) -> None:
+        self.__refuse_if_in_use("group_map")
         self.__group_map = {public_key(as_key(key)): list(agents) for key, agents in group_map.items()}
+
+    @property
+    def respawn(self) -> Respawn:
+        """True if every level restarts as soon as it ends, False if only the root does, or a list of those that do."""
+        return self.__respawn
+
+    @respawn.setter
+    def respawn(self, respawn: Respawn) -> None:
+        self.__refuse_if_in_use("respawn")
+        self.__respawn = respawn if isinstance(respawn, bool | str) else list(respawn)
 
     @property
     def action_keys(self) -> list[NestedKey]:
@@ -124,8 +135,12 @@ class Declared:
         self.observation_spec, self.action_spec = specs.observation_spec, specs.action_spec
         self.reward_spec, self.done_spec, self.input_spec = specs.reward_spec, specs.done_spec, specs.extra_input_spec
         self.group_map, self.__clipped = specs.group_map, set(specs.clipped)
-        everything = specs.respawn == specs.levels.keys() - {()}
+        everything = bool(specs.respawn) and specs.respawn == specs.levels.keys() - {()}
         self.respawn = everything or [public_key(key) for key in sorted(specs.respawn)] or False
+
+    def __refuse_if_in_use(self, name: str) -> None:
+        if self.__ledger is not None:
+            raise RuntimeError(f"This env is in use, so its {name} cannot change. Set it in __init__.")
 
     def _get_spec(self, name: str) -> Composite:
         specs = self.__specs

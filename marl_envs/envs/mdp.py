@@ -7,7 +7,20 @@ from tensordict import TensorDict, TensorDictBase
 
 from marl_envs.envs.layout import Layout
 from marl_envs.episodes.masks import Masks
-from marl_envs.leaves import Key, Leaves, Nodes, cloned, flatten, nest, owner, public_key, split_next, to_device, where
+from marl_envs.leaves import (
+    Key,
+    Leaves,
+    Nodes,
+    cloned,
+    flatten,
+    nest,
+    owner,
+    public_key,
+    split_next,
+    to_device,
+    where,
+    with_next,
+)
 
 
 def step_mdp(tensordict: TensorDictBase) -> TensorDict:
@@ -52,6 +65,12 @@ def require_fit(key: Key, value: object, nodes: Nodes) -> None:
         raise TypeError(f"{public_key(key)!r} must be a tensor, got {type(value).__name__}.")
     if shape[: len(nodes[node])] != nodes[node]:
         raise ValueError(f"The shape of {public_key(key)!r} must start with {list(nodes[node])}, got {list(shape)}.")
+
+
+def fitted_nodes(given: Nodes, layout: Layout) -> Nodes:
+    """Return the env's nodes, and those of a caller's that add an axis. The others take their parent's batch size."""
+    nodes = with_next(layout.nodes)
+    return {key: size for key, size in given.items() if len(size) > len(nodes[owner(key, nodes)])} | layout.nodes
 
 
 def _is_reward(key: Key) -> bool:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from tensordict import TensorDictBase
 
-from marl_envs.envs.mdp import forget, require_fit, starting
+from marl_envs.envs.mdp import fitted_nodes, forget, require_fit, starting
 from marl_envs.leaves import Key, Leaves, Nodes, as_key, cloned, flatten, nest, owner, split_next, with_next
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Player:
             raise TypeError(f"A policy must be callable, or None for random play; got {type(policy).__name__}.")
         self.env, self.policy = env, policy
         self.layout = layout = env._ledger.layout
-        self.nodes = with_next((nodes or {}) | layout.nodes)
+        self.nodes = with_next(fitted_nodes(nodes or {}, layout))
         self.policy_device = None if policy_device == env.device else policy_device
         given = {key: value for key, value in (start or {}).items() if key[-1] != "_reset"}
         self._seen = env._ledger.current

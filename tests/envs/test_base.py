@@ -62,6 +62,8 @@ def test_an_unlocked_env_takes_any_batch_size():
 def test_a_locked_env_refuses_another_batch_size():
     with pytest.raises(ValueError, match=r"batch size \[2\], got \[3\]"):
         Slider((2,)).reset(TensorDict({}, [3]))
+    with pytest.raises(ValueError, match=r"'start' must start with \[2\], got \[3\]"):
+        me.SerialEnv(2, Slider).reset(TensorDict({"start": torch.ones(3)}))
 
 
 @pytest.mark.parametrize("wrap", [lambda make: make((2,)), lambda make: me.SerialEnv(2, lambda: make(()))])
@@ -177,6 +179,8 @@ def test_specs_in_use_can_change_only_their_ranges():
     td = env.reset()
     with pytest.raises(RuntimeError, match="in use"):
         env.observation_spec["more"] = me.Unbounded((1,))
+    with pytest.raises(RuntimeError, match="in use"):
+        env.respawn = False
     with pytest.raises(ValueError, match="only the ranges"):
         env.action_spec = me.Bounded(-2, 2, (2,))
     env.action_spec = me.Bounded(-2, 2, (1,))
