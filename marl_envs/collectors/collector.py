@@ -1,27 +1,38 @@
 """The collector that plays in this process."""
 
-import math
-import operator
-from collections.abc import Callable
-from typing import Self
+import contextlib
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
+from tensordict.nn import InteractionType, interaction_type, set_interaction_type
 
+from marl_envs.collectors.base import CollectorBase, steps_per_batch
 from marl_envs.collectors.dry_run import undisturbed
+from marl_envs.collectors.policies import PolicyParts, placed
+from marl_envs.collectors.streams import PrivateStream, global_state, set_global_state
 from marl_envs.collectors.tape import Tape, forms_of
 from marl_envs.envs import EnvBase
 from marl_envs.envs.player import Player, Policy
 from marl_envs.envs.rollout import nest_in_time
-from marl_envs.leaves import Leaves
+from marl_envs.leaves import Leaves, Nodes, resolve_device
+from marl_envs.saving import State, seal, unseal
+from marl_envs.seeds import checked_seed
+from marl_envs.specs.base import Device
+
+_SOURCE = {"collector": "Collector"}
+_NOTES = {"traj_ids": torch.int64, "random": torch.bool, "policy_version": torch.int64}
+_collectors: "weakref.WeakSet[Collector]" = weakref.WeakSet()
 
 
-class Collector:
+class Collector(CollectorBase):
     """Yields batches `[*B, T]` of a policy's play, without gradients. Episodes run on from one batch to the next.
 
-    Each batch has `("collector", "traj_ids")`, unique for each episode, and `("collector", "random")`, True on frames
-    that were played at random; both are `[*B, T]`.
+    Under `"collector"` each batch has, all `[*B, T]`: `"traj_ids"`, unique for each episode; `"random"`, True on
+    frames that were played at random; and `"policy_version"`, the number of `update_policy_weights_` calls before.
 
     Args:
         env: an env, or a function that builds one, which the collector then closes.
@@ -30,6 +41,10 @@ class Collector:
         total_frames: when to stop, rounded up to whole batches; -1 never does.
         init_random_frames: how many frames to play at random first, rounded up to whole steps of the batch.
         reset_at_each_iter: whether each batch ends all episodes, by truncation.
+        seed: seeds the env, and gives the policy's draws from the global generators a stream of their own.
+        policy_device: where the policy runs; by default, on the env's device. A module that is elsewhere is copied.
+        env_device: where the env's data goes, as by `env.to`.
+        storing_device: where batches are kept; by default, on the env's device.
 
     >>> import marl_envs as me
     >>> env = me.make("pettingzoo:mpe/simple_spread", num_envs=2, seed=0)
@@ -46,108 +61,160 @@ class Collector:
         total_frames: int = -1,
         init_random_frames: int = 0,
         reset_at_each_iter: bool = False,
+        seed: int | None = None,
+        policy_device: Device = None,
+        env_device: Device = None,
+        storing_device: Device = None,
     ) -> None:
-        for name, value, least in (
-            ("frames_per_batch", frames_per_batch, 1),
-            ("total_frames", total_frames, -1),
-            ("init_random_frames", init_random_frames, 0),
-        ):
-            if not hasattr(value, "__index__") or operator.index(value) < least:
-                raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
-        self._owns_env = not isinstance(env, EnvBase)
-        self.env = env if isinstance(env, EnvBase) else _built(env)
-        self.policy = policy
-        self.frames_per_batch, self.total_frames = frames_per_batch, total_frames
-        self.init_random_frames, self.reset_at_each_iter = init_random_frames, reset_at_each_iter
-        self.frames = 0
-        """How many frames the batches so far have held."""
-        self._closed = False
-        self._time = 0
+        super().__init__(policy, frames_per_batch, total_frames, init_random_frames)
+        self.reset_at_each_iter = reset_at_each_iter
+        self._stream = None if seed is None else PrivateStream(checked_seed(seed))
+        self._policy_device = None if policy_device is None else resolve_device(policy_device)
+        self._acting = placed(policy, self._policy_device)
+        self._time = self._episodes = 0
         self._player: Player | None = None
         self._keys_known = policy is None
+        self._owns_env = not isinstance(env, EnvBase)
+        self.env = env if isinstance(env, EnvBase) else built(env)
         try:
-            self._tape = self._new_tape()
-            Player(self.env, policy)  # Refuses a bad policy now.
+            self.env = self.env if env_device is None else self.env.to(env_device)
+            self._tape = self._new_tape(self.env.device if storing_device is None else resolve_device(storing_device))
+            self._new_player()  # Refuses a bad policy.spec now.
+            if seed is not None:
+                self.env.set_seed(seed)
         except BaseException:
             self.close()
             raise
         self._ids = np.zeros(self.env.batch_size, np.int64)
-        self._episodes = 0
+        _collectors.add(self)
 
-    def __iter__(self) -> Self:
-        return self
+    def update_policy_weights_(self) -> None:
+        """Begin the next policy version, and renew the copy on `policy_device` if there is one.
 
-    def __next__(self) -> TensorDict:
-        """Collect a batch. After an error in the policy, the next call goes on from the same step."""
-        if self._closed:
-            raise RuntimeError("This collector is closed.")
-        if 0 <= self.total_frames <= self.frames:
-            raise StopIteration
-        with torch.no_grad():
-            player = self._player or self._start()
-            if player.overtaken:
-                raise RuntimeError(
-                    "The env was stepped or reset since the last batch, so the open episodes cannot go on. "
-                    "Give other work an env of its own, or call the collector's reset()."
-                )
-            self._tape.begin()
-            while self._time < self._tape.length:
-                self._play_step(player)
-                self._time += 1
-        self._time = 0
-        self.frames += self.frames_per_batch
-        return nest_in_time(self._tape.finish(), player.nodes, self._tape.length, self._tape.device)
-
-    def __len__(self) -> int:
-        if self.total_frames < 0:
-            raise TypeError("This collector has no length, as total_frames is -1.")
-        return math.ceil(self.total_frames / self.frames_per_batch)
-
-    def __bool__(self) -> bool:
-        return True
+        Without such a copy the collector calls the policy itself, so new weights are in use even without this call.
+        """
+        self._require_open()
+        self._use(self.policy, self.policy_version + 1)
 
     def reset(self) -> None:
         """Drop the open episodes and any unfinished batch. The next batch starts new episodes, with new ids."""
-        self._player, self._time = None, 0
+        self._player, self._time, self._midway = None, 0, False
         self._tape.finish()
 
-    def close(self) -> None:
-        self._closed = True
+    def state_dict(self) -> State:
+        """Return all that is needed to go on bit for bit, the policy's weights, memory and generators included."""
+        self._require_whole_batch()
+        player = self._player
+        if player is not None:
+            _require_not_overtaken(player)
+        state = {
+            "env": self.env.state_dict(),
+            "policy": PolicyParts(self.policy).state_dict(),
+            "policy_copy": None if self._acting is self.policy else PolicyParts(self._acting).state_dict(),
+            "policy_version": self.policy_version,
+            "stream_seed": self._stream and self._stream.seed,
+            "generators": global_state() if self._stream is None else self._stream.state,
+            "frames": self.frames,
+            "traj_ids": torch.from_numpy(self._ids),
+            "episodes": self._episodes,
+            "forms": self._tape.forms,
+            "keys_known": self._keys_known,
+            "player": player and {"memory": player.memory, "nodes": player.nodes},
+        }
+        return seal(_SOURCE, state)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()`. State from another env, policy or format is refused, and nothing changes."""
+        self._require_open()
+        state, parts = unseal(_SOURCE, state_dict), PolicyParts(self.policy)
+        parts.require_match(state["policy"])
+        tape = self._new_tape(self._tape.device)
+        tape.expect(state["forms"].items())
+        self._load_env(state["env"])
+        parts.load_state_dict(state["policy"])
+        self._tape, self._keys_known = tape, state["keys_known"]
+        self.reset()
+        self._use(self.policy, state["policy_version"])
+        if self._acting is not self.policy:
+            PolicyParts(self._acting).load_state_dict(state["policy_copy"] or state["policy"])
+        self.frames, self._ids, self._episodes = state["frames"], state["traj_ids"].numpy(), state["episodes"]
+        if state["player"] is not None:
+            self._resume(**state["player"])
+        seed = state["stream_seed"]
+        self._stream = None if seed is None else PrivateStream(seed, state["generators"])
+        if seed is None:
+            set_global_state(state["generators"])
+
+    def _load_env(self, state: State) -> None:
+        player = self._player if self._player is not None and not self._player.overtaken else None
+        try:
+            self.env.load_state_dict(state)
+        except Exception:
+            if player is not None:  # The env has put itself back, which must not count as a step by someone else.
+                self._resume(player.memory, player.nodes)
+            raise
+
+    def _resume(self, memory: Leaves, nodes: Nodes) -> None:
+        self._player = self._new_player(nodes)
+        self._player.memory = {key: value.to(self._policy_device or self.env.device) for key, value in memory.items()}
+        self._player.remember(self._player.memory)
+
+    def _use(self, policy: Policy | None, version: int) -> None:
+        """Play on with `policy`. A new copy takes over the streams of the last, which would otherwise start again."""
+        acting = placed(policy, self._policy_device)
+        if acting is not policy or policy is not self.policy:
+            PolicyParts(acting).take_streams(PolicyParts(self._acting))
+        self.policy, self._acting, self.policy_version = policy, acting, version
+        if self._player is not None:
+            self._player.policy = acting
+
+    def _close(self) -> None:
+        _collectors.discard(self)
         if self._owns_env:
             self.env.close()
 
-    def __enter__(self) -> Self:
-        return self
+    def _next_batch(self) -> TensorDict:
+        leaves, nodes = self._collect(self._random_steps(self.frames, self._ids.size))
+        return nest_in_time(leaves, nodes, self._tape.length, self._tape.device)
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def _collect(self, random_steps: int) -> tuple[Leaves, Nodes]:
+        """Fill a batch whose first `random_steps` are random. Return its leaves, and the nodes of one step."""
+        stream = contextlib.nullcontext() if self._stream is None else self._stream.installed()
+        # Left to itself, a probabilistic module would take its mode and never explore.
+        with stream, torch.no_grad(), set_interaction_type(interaction_type() or InteractionType.RANDOM):
+            player = self._player or self._start(warming_up=random_steps > 0)
+            _require_not_overtaken(player)
+            self._tape.begin()
+            while self._time < self._tape.length:
+                self._play_step(player, self.policy is None or self._time < random_steps)
+                self._time += 1
+        self._time = 0
+        return self._tape.finish(), player.nodes
 
-    def _new_tape(self) -> Tape:
-        layout, count = self.env._ledger.layout, self.env.batch_size.numel()
-        if self.frames_per_batch % count:
-            lower = self.frames_per_batch // count * count
-            raise ValueError(
-                f"frames_per_batch={self.frames_per_batch} must be a multiple of the number of envs, {count}, "
-                f"such as {f'{lower} or ' if lower else ''}{lower + count}."
-            )
-        tape = Tape(self.env.batch_size, self.frames_per_batch // count, self.env.device)
+    def _new_tape(self, device: torch.device) -> Tape:
+        layout, batch_size = self.env._ledger.layout, self.env.batch_size
+        tape = Tape(batch_size, steps_per_batch(self.frames_per_batch, batch_size.numel()), device)
         specs = layout.current | layout.inputs | {("next", *key): spec for key, spec in layout.results.items()}
         forms = {key: (spec.shape, spec.dtype) for key, spec in specs.items()}
-        forms["collector", "traj_ids"] = (self.env.batch_size, torch.int64)
-        forms["collector", "random"] = (self.env.batch_size, torch.bool)
+        forms |= {("collector", name): (batch_size, dtype) for name, dtype in _NOTES.items()}
         tape.expect(forms.items())
         return tape
 
-    def _start(self) -> Player:
+    def _new_player(self, nodes: Nodes | None = None) -> Player:
+        return Player(self.env, self._acting, nodes=nodes, policy_device=self._policy_device)
+
+    def _start(self, warming_up: bool) -> Player:
         self.env.reset()
-        player = Player(self.env, self.policy)
+        player = self._new_player()
         if player.declared is not None:
             self._tape.expect(forms_of(player.declared))
             self._keys_known = True
-        elif not self._keys_known and self.frames < self.init_random_frames:
+        elif not self._keys_known and warming_up:
             # With no warm-up, the policy's first real call shows its keys.
-            with undisturbed(self.policy):
-                now, memory = Player(self.env, self.policy, nodes=player.nodes).act()
+            with undisturbed(self._acting):
+                trial = self._new_player()
+                now, memory = trial.act()
+            player.nodes |= trial.nodes
             self._tape.expect(forms_of(now | {("next", *key): value for key, value in memory.items()}))
             self._keys_known = True
         player.remember(self._memory_zeros())
@@ -158,19 +225,18 @@ class Collector:
     def _memory_zeros(self) -> Leaves:
         results = self.env._ledger.layout.results
         return {
-            key[1:]: torch.zeros(shape, dtype=dtype, device=self.env.device)
+            key[1:]: torch.zeros(shape, dtype=dtype, device=self._policy_device or self.env.device)
             for key, (shape, dtype) in self._tape.forms.items()
             if key[0] == "next" and key[1:] not in results
         }
 
-    def _play_step(self, player: Player) -> None:
-        random = self.policy is None or self.frames + self._time * self._ids.size < self.init_random_frames
+    def _play_step(self, player: Player, random: bool) -> None:
         cut = self.reset_at_each_iter and self._time == self._tape.length - 1
         now, after = player.step(random, reset=not cut)
         if cut:
             after = player.cut(after)
         self._tape.write(self._time, now, after, expected=not self._keys_known)
-        self._tape.mark(self._time, traj_ids=self._ids, random=random)
+        self._tape.mark(self._time, traj_ids=self._ids, random=random, policy_version=self.policy_version)
         self._keys_known = True
         ledger = self.env._ledger
         if ledger.flags is not ledger.layout.no_flags:
@@ -182,8 +248,21 @@ class Collector:
         self._episodes += int(count)
 
 
-def _built(factory: Callable[[], EnvBase]) -> EnvBase:
+def built(factory: Callable[[], EnvBase]) -> EnvBase:
     env = factory() if callable(factory) else factory
     if not isinstance(env, EnvBase):
-        raise TypeError(f"A collector needs an EnvBase or a function that builds one, got {type(env).__name__}.")
+        raise TypeError(f"Expected an EnvBase or a function that builds one, got {type(env).__name__}.")
     return env
+
+
+def envs_in_play() -> list[EnvBase]:
+    """Return the envs in which a collector of this process has open episodes."""
+    return [each.env for each in _collectors if each._player is not None and not each._player.overtaken]
+
+
+def _require_not_overtaken(player: Player) -> None:
+    if player.overtaken:
+        raise RuntimeError(
+            "The env was stepped or reset since the last batch, so the open episodes cannot go on. "
+            "Give other work an env of its own, or call the collector's reset()."
+        )

@@ -1,0 +1,104 @@
+"""What all collectors share: the count of frames, iteration and closing."""
+
+import math
+import operator
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+from tensordict import TensorDict
+
+from marl_envs.collectors.policies import NotPartOfAPolicy, require_callable
+from marl_envs.envs.player import Policy
+
+
+class CollectorBase(NotPartOfAPolicy, ABC):
+    """An iterator over batches of `frames_per_batch` frames, which stops after `total_frames`."""
+
+    def __init__(
+        self, policy: Policy | None, frames_per_batch: int, total_frames: int, init_random_frames: int
+    ) -> None:
+        require_callable(policy)
+        self.policy = policy
+        self.frames_per_batch = checked_count("frames_per_batch", frames_per_batch, 1)
+        self.total_frames = checked_count("total_frames", total_frames, -1)
+        self.init_random_frames = checked_count("init_random_frames", init_random_frames, 0)
+        self.frames = 0
+        """How many frames the batches so far have held."""
+        self.policy_version = 0
+        """How often `update_policy_weights_` has been called."""
+        self._closed = False
+        self._midway = False
+
+    @abstractmethod
+    def _next_batch(self) -> TensorDict: ...
+
+    @abstractmethod
+    def _close(self) -> None: ...
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> TensorDict:
+        """Collect a batch. After an error in the policy, the next call goes on from the same step."""
+        self._require_open()
+        if 0 <= self.total_frames <= self.frames:
+            raise StopIteration
+        self._midway = True
+        try:
+            batch = self._next_batch()
+        except StopIteration as error:
+            raise RuntimeError("The policy or the env raised StopIteration, which would end the run.") from error
+        self.frames += self.frames_per_batch
+        self._midway = False
+        return batch
+
+    def __len__(self) -> int:
+        if self.total_frames < 0:
+            raise TypeError("This collector has no length, as total_frames is -1.")
+        return math.ceil(self.total_frames / self.frames_per_batch)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """End any workers, and close the envs that the collector built. May be called again."""
+        self._closed = True
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _random_steps(self, frames_before: int, envs: int) -> int:
+        """Return how many steps of `envs` envs the warm-up still lacks."""
+        return max(0, -((frames_before - self.init_random_frames) // envs))
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("This collector is closed.")
+
+    def _require_whole_batch(self) -> None:
+        self._require_open()
+        if self._midway:
+            raise RuntimeError(
+                "This collector cannot be saved exactly: it stopped part-way through a batch. "
+                "Take that batch with next(), or drop it with reset()."
+            )
+
+
+def checked_count(name: str, value: Any, least: int) -> int:
+    if not hasattr(value, "__index__") or operator.index(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
+    return operator.index(value)
+
+
+def steps_per_batch(frames_per_batch: int, envs: int, what: str = "the number of envs") -> int:
+    if frames_per_batch % envs:
+        lower = frames_per_batch // envs * envs
+        raise ValueError(
+            f"frames_per_batch={frames_per_batch} must be a multiple of {what}, {envs}, "
+            f"such as {f'{lower} or ' if lower else ''}{lower + envs}."
+        )
+    return frames_per_batch // envs

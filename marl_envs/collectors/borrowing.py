@@ -1,0 +1,70 @@
+"""Playing in an env that may be in the middle of other work, and handing it back."""
+
+import contextlib
+import secrets
+import warnings
+from collections.abc import Iterator
+
+from marl_envs.collectors.collector import envs_in_play
+from marl_envs.envs import EnvBase
+from marl_envs.envs.wrapper import Wrapper
+from marl_envs.seeds import copy_seed, next_seed
+
+
+@contextlib.contextmanager
+def borrowed(env: EnvBase) -> Iterator[int]:
+    """Put `env` back on exit, bit for bit. One that cannot be saved is left needing a reset, if no collector minds.
+
+    Yields a seed that follows from the env's own, and is another each time.
+    """
+    env._require_open()
+    layers = _layers(env)
+    try:
+        state = env.state_dict()
+    except RuntimeError as error:
+        if any(_layers(other)[-1] is layers[-1] for other in envs_in_play()):
+            raise RuntimeError(
+                f"A collector has open episodes in this env, and evaluation would end them. {error} "
+                "Evaluate in a second env, or pass a function that builds one."
+            ) from error
+        state = None
+    own_seed, count = env._last_seed, vars(env).get("_evaluations", 0)
+    if own_seed is None:
+        own_seed = secrets.randbits(32)
+    seed = copy_seed(next_seed(own_seed), count) if count else own_seed
+    marks = [(layer._ledger.current, layer._last_seed) for layer in layers]
+    followed = [(layer, layer._base_current) for layer in layers if isinstance(layer, Wrapper)]
+    try:
+        yield seed
+    finally:
+        if state is not None and _loaded(env, state):
+            # Collectors and wrappers tell by the identity of these dicts that nobody else has stepped their env.
+            for layer, mark in zip(layers, marks, strict=True):
+                layer._ledger.current, layer._last_seed = mark
+            for wrapper, current in followed:
+                wrapper._base_current = current
+            vars(env)["_evaluations"] = count + 1
+        else:
+            for layer in layers:
+                layer._ledger.fail()
+            # Runs that share an evaluation seed must not go on to share their training episodes.
+            with contextlib.suppress(Exception):  # An env that has broken down says so on its next use.
+                env.set_seed(next_seed(seed))
+
+
+def _loaded(env: EnvBase, state: dict[str, object]) -> bool:
+    try:
+        env.load_state_dict(state)
+    except Exception as error:
+        warnings.warn(
+            f"The env could not be put back as it was before the evaluation, so it needs a reset: {error}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+def _layers(env: EnvBase) -> list[EnvBase]:
+    """Return `env` and the envs that it wraps, the innermost last."""
+    return [env, *_layers(env.base_env)] if isinstance(env, Wrapper) else [env]

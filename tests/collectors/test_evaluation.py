@@ -1,0 +1,176 @@
+import pytest
+import torch
+from tensordict import TensorDict
+
+import marl_envs as me
+from marl_envs_adapters import PettingZooEnv
+from tests.collectors.subjects import Hookless, arena, dreamer, global_draws, spread
+from tests.games import ScriptedGame
+from tests.scripted import Arena, RowArena, assert_same
+
+
+@pytest.mark.parametrize(("episodes", "lengths"), [(10, [2, 20] * 5), (3, [2, 20, 2]), (1, [2])])
+def test_short_episodes_are_not_favoured(episodes, lengths):
+    scores = me.evaluate(Arena((2,), lives=(99, 99), limit=[2, 20]), None, episodes=episodes)
+    assert scores.batch_size == (episodes,) and scores["agents"].batch_size == (episodes, 2)
+    assert scores["length"].tolist() == lengths
+    assert scores["agents", "return"].tolist() == [[[length]] * 2 for length in lengths]
+
+
+@pytest.mark.parametrize("batch_size", [(), (1,), (2, 3)])
+@pytest.mark.parametrize(("respawn", "returns"), [(True, [5, 5]), (False, [2, 5])])
+def test_a_return_covers_the_roots_episode(batch_size, respawn, returns):
+    scores = me.evaluate(Arena(batch_size, limit=5, respawn=respawn), None, episodes=7)
+    assert scores["agents", "return"].squeeze(-1).tolist() == [returns] * 7
+    assert scores["length"].tolist() == [5] * 7
+
+
+def test_a_reward_that_comes_while_an_agent_waits_counts():
+    def first_free_cell(td):
+        return td.set(("agents", "action"), td["agents", "action_mask"].int().argmax(-1))
+
+    scores = me.evaluate("pettingzoo:classic/tictactoe", first_free_cell, episodes=2)
+    assert scores["length"].tolist() == [7, 7]
+    assert scores["agents", "return"].squeeze(-1).tolist() == [[1, -1]] * 2
+
+
+def test_a_group_with_no_reward_shares_the_roots_while_it_lives():
+    class Shared(Arena):
+        def __init__(self):
+            super().__init__((2,), limit=5, respawn=False)
+            self.reward_spec = me.Composite({"reward": me.Unbounded((2, 1)), "cost": me.Unbounded((2, 1))}, shape=(2,))
+
+        def _step(self, tensordict):
+            paid = TensorDict(reward=torch.full((2, 1), 3.0), cost=torch.ones(2, 1), batch_size=[2])
+            return super()._step(tensordict).exclude(("agents", "reward")).update(paid)
+
+    scores = me.evaluate(Shared(), None, episodes=1)
+    assert (scores["return"].tolist(), scores["cost_return"].tolist()) == ([[15]], [[5]])
+    assert scores["agents", "return"].tolist() == [[[6], [15]]]
+
+
+def test_a_seed_gives_the_raw_games_episode():
+    from mpe2.simple_spread.simple_spread import parallel_env
+
+    game, totals = parallel_env(), 0
+    game.reset(seed=5)
+    while game.agents:
+        totals += torch.tensor(list(game.step(dict.fromkeys(game.agents, 1))[1].values()))
+    scores = me.evaluate(
+        "pettingzoo:mpe/simple_spread", lambda td: td.set(("agents", "action"), torch.ones(3).long()), 1, seed=5
+    )
+    torch.testing.assert_close(scores["agents", "return"].flatten(), totals.float())
+
+
+def test_a_seed_repeats_and_nothing_else_moves():
+    env, policy, before = spread(), dreamer(inputs=18, actions=5), global_draws()
+    first = me.evaluate(env, policy, 3, seed=1)
+    assert global_draws() == before and policy.calls == 0
+    torch.rand(1)
+    assert_same(first, me.evaluate(env, policy, 3, seed=1))
+    assert_same(first, me.evaluate(spread, policy, 3, seed=1))
+    assert (first["agents", "return"] != me.evaluate(env, policy, 3, seed=2)["agents", "return"]).all()
+
+
+def test_unseeded_calls_play_new_episodes_that_follow_from_the_envs_seed():
+    runs = [
+        [me.evaluate(env, None, 2)["agents", "return"] for _ in range(3)] for env in (spread(seed=0), spread(seed=0))
+    ]
+    assert torch.stack(runs[0]).equal(torch.stack(runs[1]))
+    assert len({scores.sum().item() for scores in runs[0]}) == 3
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [arena, lambda: me.SerialEnv(2, lambda: RowArena(noise=0.5)), lambda: me.make("vmas:navigation", 2, max_steps=5)],
+)
+@pytest.mark.parametrize("which", ["itself", "its base", "a wrapper"])
+def test_the_training_env_is_left_alone_even_when_it_is_the_one_evaluated(factory, which):
+    envs = [me.TransformedEnv(factory(), me.RewardSum()) for _ in range(2)]
+    collector, twin = (me.Collector(env, frames_per_batch=6, seed=0) for env in envs)
+    for _ in range(3):
+        lent = {"itself": envs[0], "its base": envs[0].base_env}.get(which)
+        me.evaluate(lent or me.TransformedEnv(envs[0], me.StepCounter(3)), None, 2, seed=1)
+        assert_same(next(collector), next(twin))
+
+
+def test_the_env_is_put_back_after_an_error_too():
+    collector, twin = (me.Collector(spread, frames_per_batch=6, seed=0) for _ in range(2))
+    next(collector), next(twin)
+    with pytest.raises(RuntimeError, match="max_steps=2"):
+        me.evaluate(collector.env, None, 2, max_steps=2)
+    assert_same(next(collector), next(twin))
+
+
+def test_an_env_that_cannot_be_saved_is_refused_only_while_a_collector_plays_in_it():
+    env = Hookless((2,))
+    env.rollout(1)
+    assert me.evaluate(env, None, 2)["length"].tolist() == [4, 4]
+    with pytest.raises(RuntimeError, match=r"Call reset\(\) first"):
+        env.rand_step()
+    with me.Collector(env, frames_per_batch=2) as collector:
+        next(collector)
+        with pytest.raises(RuntimeError, match="A collector has open episodes.*second env"):
+            me.evaluate(env, None, 2)
+        assert next(collector)["agents", "observation"].flatten().tolist() == [1] * 4
+    assert len(me.evaluate(env, None, 2)) == 2
+
+
+def test_a_shared_evaluation_seed_does_not_become_the_training_seed():
+    starts = []
+    for seed in (0, 1):
+        env = Hookless(noise=0.5)
+        env.set_seed(seed)
+        me.evaluate(env, None, 1, seed=7)
+        starts.append(env.reset()["agents", "observation"])
+    assert (starts[0] != starts[1]).all()
+
+
+def test_a_game_that_does_not_replay_still_gives_its_scores():
+    class Drifting(ScriptedGame):
+        def reset(self, seed=None, options=None):
+            self.start += 1
+            return super().reset(seed, options)
+
+    env = PettingZooEnv(Drifting())
+    env.rollout(2)
+    with pytest.warns(RuntimeWarning, match="could not be put back"):
+        assert me.evaluate(env, None, 2)["length"].tolist() == [4, 4]
+
+
+def test_an_endless_episode_is_an_error_but_only_where_it_counts():
+    env = Arena((2,), limit=[3, 10**9])
+    with pytest.raises(RuntimeError, match="env 1 has not ended after max_steps=3.*StepCounter.*respawn"):
+        me.evaluate(env, None, 2, max_steps=3)
+    assert me.evaluate(env, None, 1, max_steps=3)["length"].tolist() == [3]
+
+
+def test_the_progress_bar_counts_episodes(capsys):
+    me.evaluate(arena, None, 3)
+    assert capsys.readouterr().err == ""
+    me.evaluate(arena, None, 3, progress=True)
+    assert "3/3" in capsys.readouterr().err
+
+
+def test_only_an_env_that_evaluate_built_is_closed():
+    env = arena()
+    me.evaluate(env, None, 1)
+    assert not env.is_closed
+    me.evaluate(lambda: env, None, 1)
+    assert env.is_closed
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"episodes": 0}, ValueError, "episodes must be"),
+        ({"episodes": 10**14}, MemoryError, "episodes needs"),
+        ({"max_steps": 2.5}, ValueError, "max_steps must be"),
+        ({"seed": -1}, ValueError, "seed must be"),
+        ({"policy": 5}, TypeError, "must be callable"),
+        ({"env": 5}, TypeError, "Expected an EnvBase"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        me.evaluate(**{"env": arena(), **options})
