@@ -200,6 +200,10 @@ class Graph:
             node = self.add(aten.select.int, (node, axis, span.start), before + after, node.dtype)
         return Value(node, tuple(None if a in (None, axis) else a - (a > axis) for a in value.axes), shape)  # type: ignore[operator]
 
+    def diagonal(self, value: Value, *where: int) -> Value:
+        shape = torch.empty(value.shape, device="meta").diagonal(*where).shape
+        return self.from_plain(self.add(aten.diagonal.default, (self.plain(value), *where), shape, value.node.dtype))
+
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         node = value.node
         if node.dtype != dtype:

@@ -76,12 +76,17 @@ class Program:
             return None  # an input was resized or an index is out of range: the plain step copes, or says so properly
         return None if self.branches and outputs[-1].item() else outputs
 
-    def overlap(self, sources: Sequence[Tensor]) -> int | None:
-        """Return a source that is written in place and shares memory with another, which the graph would not see."""
-        spans = {i: _span(tensor) for i, tensor in enumerate(sources) if i not in self._unread}
-        for source in self.written:
-            start, stop = spans.pop(source)
-            if any(begin < stop and start < end for begin, end in spans.values()):
+    def overlap(self, sources: Sequence[Tensor], changed: Sequence[int] | None = None) -> int | None:
+        """Return a source that is written in place and shares memory with another, which the graph would not see.
+
+        With `changed`, the other sources are known not to share memory among themselves.
+        """
+        if changed is None or not set(changed).isdisjoint(self.written):
+            changed = range(len(sources))
+        others = {i: _span(sources[i]) for i in changed if i not in self._unread}
+        for source in self.written if others else ():
+            start, stop = others.pop(source, None) or _span(sources[source])
+            if any(begin < stop and start < end for begin, end in others.values()):
                 return source
         return None
 

@@ -1,5 +1,6 @@
 """The compiled step: when to study the plain one, when to trust a program, and when to step aside."""
 
+import itertools
 import logging
 import operator
 import time
@@ -107,18 +108,18 @@ class CompiledStep:
         """Take in the tensors that were rebound since the last step, and return whether they fit the program."""
         try:
             tensors = list(map(operator.getitem, watch.holders, watch.keys))
-            if all(map(operator.is_, tensors, watch.tensors)):
+            changed = list(itertools.compress(itertools.count(), map(operator.is_not, tensors, watch.tensors)))
+            if not changed:
                 return True
-            new = zip(tensors, watch.tensors, watch.kinds, strict=True)
-            if any(tensor is not old and describe(tensor) != kind for tensor, old, kind in new):
+            if any(describe(tensors[i]) != watch.kinds[i] for i in changed):
                 return False
         except (LookupError, AttributeError):
             return False
         watch.tensors = tensors
-        return program.overlap([*actions.values(), *tensors]) is None
+        return program.overlap([*actions.values(), *tensors], [len(actions) + i for i in changed]) is None
 
     def _look_again(self, actions: Mapping[Key, Tensor], setting: list[Any]) -> dict[Key, Tensor]:
-        watch = Watch(self.plain, self._scope)
+        watch = Watch(self.plain.sim, self._scope)
         if self._current is not None:
             self._changed = watch.difference(self._current[1]) or self._changed
         self._current = None
@@ -259,7 +260,7 @@ class CompiledStep:
 
 
 def _spell(path: Path) -> str:
-    return show(path).removeprefix("step.").removeprefix("sim.")
+    return show(path).removeprefix("env.")
 
 
 def _counts(seen: Study) -> bool:

@@ -142,7 +142,7 @@ def study(plain: PlainStep, actions: Mapping[Key, Tensor], scope: Scope, all_pai
     """Take one step, and add its code to `scope`. With `all_pairs`, it is taken without VMAS's pre-check."""
     actions = {key: action.view_as(action) for key, action in actions.items()}  # two groups may be given one tensor
     known = len(scope.codes)
-    before = Watch(plain, scope if known else None)
+    before = Watch(plain.sim, scope if known else None)
     before.separate()
     recorder = Recorder([*actions.values(), *before.tensors], plain.layout.num_envs, torch.device(plain.sim.device))
     observer = _Observer(recorder, scope, all_pairs)
@@ -153,5 +153,5 @@ def study(plain: PlainStep, actions: Mapping[Key, Tensor], scope: Scope, all_pai
         recorder.refuse(Refusal("draws from NumPy's random generator", scope.line_of("random")))
     if not known:
         scope.foresee()
-    after = Watch(plain, scope if known else None)
+    after = Watch(plain.sim, scope if known else None)
     return Study(actions, results, recorder, before, after, observer.skipped_pairs, len(scope.codes) > known)

@@ -1,5 +1,6 @@
 """Views and in-place writes, turned into pure operations: a tensor is a way of looking at a buffer's latest value."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +10,8 @@ from torch import Tensor
 from marl_envs_adapters.vmas.compiled.graph import Graph, Shape, Value
 from marl_envs_adapters.vmas.compiled.refusal import Refusal
 
-Move = tuple[Any, ...]  # ("reshape", shape), ("expand", shape), ("permute", dims) or ("slice", dim, range)
+# ("reshape", shape), ("expand", shape), ("permute", dims), ("slice", dim, range) or ("diagonal", offset, dim, dim)
+Move = tuple[Any, ...]
 
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "squeeze_", "unsqueeze_"}
 _RESHAPES |= {"alias", "detach", "detach_"}
@@ -65,6 +67,8 @@ def views_of(view: View, name: str, args: Sequence[Any], results: Sequence[Tenso
             a, b = args or (0, 1)
             dims[a], dims[b] = dims[b], dims[a]
         return [view.then(("permute", tuple(dims)), shapes[0])]
+    if name == "diagonal":
+        return [view.then(("diagonal", *args, *(0, 0, 1)[len(args) :]), shapes[0])]
     if name == "select":
         dim = args[0] % rank
         index = args[1] % view.shape[dim]
@@ -105,10 +109,10 @@ def write(graph: Graph, view: View, new: Value) -> None:
             new = graph.permute(new, sorted(range(len(new.shape)), key=args[0].__getitem__))
         elif name == "slice":
             new = _splice(graph, old, new, *args)
-        elif name == "reshape" or [n for n in new.shape if n != 1] == [n for n in old.shape if n != 1]:
+        elif name == "reshape" or (name == "expand" and math.prod(new.shape) == math.prod(old.shape)):
             new = graph.reshape(new, old.shape)
         else:
-            raise Refusal("writes in place to an expanded tensor")
+            raise Refusal(f"writes in place to the result of {name}()")
     view.buffer.value, view.buffer.written = new, True
 
 

@@ -53,11 +53,11 @@ class Watch:
         self._scope = scope
         self._seen: dict[int, tuple[int, Any]] = {}
         self._slots: list[tuple[Any, Any, Any]] = []
-        self._sized: list[Any] = []
-        self._objects: list[Any] = []
+        self._sized: list[tuple[Any, int]] = []
+        self._objects: list[tuple[Any, type, dict[str, Any]]] = []
         self._sets: list[Any] = []
         self._arrays: list[np.ndarray] = []
-        self._queue: deque[tuple[Path, Any, Any]] = deque([(("step",), (root,), 0)])
+        self._queue: deque[tuple[Path, Any, Any]] = deque([(("env",), (root,), 0)])
         self._drain()
         for namespace, names in scope.globals.values() if scope else ():
             self._enter((namespace.get("__name__", "sys.modules"),), namespace, sorted(names & namespace.keys()))
@@ -65,16 +65,24 @@ class Watch:
         self.kinds = list(map(describe, self.tensors))
         self._set_contents = list(map(set, self._sets))
         self._array_contents = list(map(_contents, self._arrays))
-        holders, keys, values = zip(*self._slots, strict=True) if self._slots else ((), (), ())
-        facts = (*holders, *keys, *values, *self._sized, *map(len, self._sized))
-        facts += (*self._objects, *map(type, self._objects), *map(vars, self._objects))
-        self._facts, self._counts = facts, (len(holders), len(self._sized), len(self._objects))
+
+    @functools.cached_property
+    def _same(self) -> Callable[[], bool]:
+        """A function that checks every slot, length and object. Written out, that takes half the time of a loop."""
+        rows = {"holder key value": self._slots, "sized size": self._sized, "object kind attributes": self._objects}
+        facts = {
+            f"{name}{i}": fact
+            for names, table in rows.items()
+            for i, row in enumerate(table)
+            for name, fact in zip(names.split(), row, strict=True)
+        }
+        return types.FunctionType(_sameness(*map(len, rows.values())).replace(), facts)
 
     def holds(self) -> bool:
         """Return whether every Python value is still the one that was seen."""
         try:
             return (
-                _sameness(*self._counts)(*self._facts)
+                self._same()
                 and self._sets == self._set_contents
                 and (not self._arrays or list(map(_contents, self._arrays)) == self._array_contents)
             )
@@ -140,7 +148,7 @@ class Watch:
             if self._scope and not isinstance(value, _BY_IDENTITY) and not is_trusted(home):
                 self._enter(path, vars(value), self._named(vars(value)))
                 if isinstance(value, type):
-                    self._sized.append(vars(value))
+                    self._sized.append((vars(value), len(vars(value))))
                     self._enter(path, value.__bases__, range(len(value.__bases__)))
         elif kind in _WRAPPERS:
             parts = tuple(getattr(value, name) for name in _WRAPPERS[kind])
@@ -181,14 +189,14 @@ class Watch:
         else:
             return False
         if isinstance(value, list | deque | dict):
-            self._sized.append(value)
+            self._sized.append((value, len(value)))
         return True
 
     def _instance(self, path: Path, value: Any) -> None:
         kind = type(value)
         if hasattr(value, "__dict__"):
-            self._objects.append(value)
-            self._sized.append(vars(value))
+            self._objects.append((value, kind, vars(value)))
+            self._sized.append((vars(value), len(vars(value))))
             self._enter(path, vars(value), self._named(vars(value)))
         slots = [
             name
@@ -203,15 +211,11 @@ class Watch:
 
 
 @functools.lru_cache(maxsize=64)
-def _sameness(slots: int, sized: int, objects: int) -> Callable[..., bool]:
-    """Return a function that checks this many slots, lengths and objects. Written out, it is twice as fast as a loop."""
-    counts = {"holder": slots, "key": slots, "value": slots, "sized": sized, "size": sized}
-    counts |= {"object": objects, "kind": objects, "attributes": objects}
-    parameters = ", ".join(f"{name}{i}" for name, count in counts.items() for i in range(count))
+def _sameness(slots: int, sized: int, objects: int) -> types.CodeType:
     tests = [f"holder{i}[key{i}] is value{i}" for i in range(slots)]
     tests += [f"len(sized{i}) == size{i}" for i in range(sized)]
     tests += [f"type(object{i}) is kind{i} and object{i}.__dict__ is attributes{i}" for i in range(objects)]
-    return eval(f"lambda {parameters}: {' and '.join(['True', *tests])}")  # type: ignore[no-any-return]
+    return eval(f"lambda: {' and '.join(['True', *tests])}").__code__  # type: ignore[no-any-return]
 
 
 def _contents(array: np.ndarray) -> tuple[Any, ...]:

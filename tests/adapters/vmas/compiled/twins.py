@@ -50,15 +50,19 @@ class Twins:
         self.fast = kind(build(scenario, num_envs, **options))
         self.sims = self.oracle.sim, self.fast.plain.sim
         self.precheck, self.tolerance = precheck, tolerance
+        self.steps = 0
         self.generator = torch.Generator().manual_seed(1)
 
     def step(self, times=1):
         for _ in range(times):
             actions = random_actions(self.oracle.layout, self.generator)
             actions = {key: action.to(self.oracle.sim.device) for key, action in actions.items()}
-            with self.oracle.stream, contextlib.nullcontext() if self.precheck else without_precheck(self.oracle.sim):
+            # The first step, and those after stepping aside, are VMAS's own, with its pre-check.
+            exact = self.precheck or not self.fast.active or not self.steps
+            with self.oracle.stream, contextlib.nullcontext() if exact else without_precheck(self.oracle.sim):
                 expected = self.oracle(actions)
             got = self.fast(actions)
+            self.steps += 1
             close = {"atol": self.tolerance, "equal_nan": True}
             torch.testing.assert_close(got, expected, rtol=0, **close)
             self.compare_and_align(close)
