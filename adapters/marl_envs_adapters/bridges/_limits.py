@@ -1,0 +1,43 @@
+"""What neither TorchRL nor PettingZoo can express: an entry that restarts while its episode goes on."""
+
+from tensordict import TensorDictBase
+
+import marl_envs as me
+
+Key = tuple[str, ...]
+
+
+def require_env(env: object, bridge: str) -> None:
+    if not isinstance(env, me.EnvBase):
+        raise TypeError(
+            f"{bridge} takes a built marl_envs env, got {env!r}. Build one with marl_envs.make or an adapter."
+        )
+    if env.is_closed:
+        raise RuntimeError(f"{bridge} got a {type(env).__name__} that is closed.")
+
+
+class RespawnGuard:
+    """Refuses an env whose entries respawn: at once if its specs tell, else on the step that shows it.
+
+    A level that declares no flags ends only with its parent, unless a transform ends it.
+    """
+
+    def __init__(self, specs: me.EnvSpecs, reason: str) -> None:
+        self.reason = reason
+        self.levels = sorted(specs.respawn)
+        declaring = {key[:-1] for key, flag in specs.done_spec.leaves().items() if not getattr(flag, "implied", False)}
+        for level in self.levels:
+            if any(other[: len(level)] == level for other in declaring):
+                raise self._refusal(level)
+
+    def check(self, results: TensorDictBase) -> None:
+        for level in self.levels:
+            done = results.get((*level, "done"))
+            if done.any() and (done.flatten(results.ndim) & ~results.get("done")).any():
+                raise self._refusal(level)
+
+    def _refusal(self, level: Key) -> ValueError:
+        return ValueError(
+            f"{level[0] if len(level) == 1 else level!r} respawns in this env, and {self.reason}. Build the env with "
+            "respawn=False, so that what ends stays out until the episode ends, or collect with marl_envs.Collector."
+        )

@@ -1,0 +1,119 @@
+"""The TorchRL env that `to_torchrl` returns."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+import torchrl.envs
+from tensordict import TensorDictBase
+from torch import Tensor
+
+import marl_envs as me
+from marl_envs_adapters.bridges import _torchrl_specs
+from marl_envs_adapters.bridges._limits import RespawnGuard
+
+
+class TorchRLEnv(torchrl.envs.EnvBase):
+    """Hands TorchRL's two hooks on to `marl_env`."""
+
+    def __init__(self, env: me.EnvBase) -> None:
+        specs = env.specs
+        guard = RespawnGuard(specs, "TorchRL cannot reset part of an env while the rest goes on")
+        super().__init__(device=env.device, batch_size=env.batch_size)
+        self.marl_env = env
+        self.full_observation_spec, self.full_done_spec = _torchrl_specs.outputs(specs)
+        self.full_action_spec = _torchrl_specs.composite(specs.action_spec)
+        self.full_reward_spec = _torchrl_specs.composite(specs.reward_spec)
+        self.full_state_spec = _torchrl_specs.composite(specs.extra_input_spec)
+        self.group_map = specs.group_map
+        self.agent_names = [name for names in specs.group_map.values() for name in names]
+        self.n_agents = len(self.agent_names) or 1
+        self.num_envs = env.batch_size.numel()
+        self.is_closed = False
+
+        self._guard = guard
+        self._nested_levels = [level for level in specs.levels if level]
+        self._watched_levels = list(self._nested_levels)
+        self._extra_keys = list(specs.extra_input_spec.leaves())
+        # TorchRL's transforms may have changed the observations, so the env gets them only if they are its state.
+        state = [] if env.batch_locked else list(specs.reset_spec.leaves())
+        self._input_keys = [*specs.input_spec.leaves(), *state]
+
+    def _reset(self, tensordict: TensorDictBase | None, **options: Any) -> TensorDictBase:
+        if tensordict is None:
+            return self.marl_env.reset(**options)
+        self._refuse_nested_masks(tensordict)
+        given = tensordict.select("_reset", *self._extra_keys, strict=False)
+        return self.marl_env.reset(given, **options)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if (stepping := tensordict.get("_step", None)) is not None and not stepping.all():
+            raise NotImplementedError(
+                "The '_step' mask asks to step part of the batch, as break_when_all_done=True does, but a marl_envs "
+                "batch steps as one. Pass break_when_any_done=False, or evaluate with marl_envs.evaluate."
+            )
+        results = self.marl_env.step(tensordict.select(*self._input_keys, strict=False)).get("next")
+        self._guard.check(results)
+        self._warn_of_lone_truncation(results)
+        return results
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        return None if seed is None else self.marl_env.set_seed(seed, static_seed)
+
+    def _set_seed(self, seed: int | None) -> None:
+        self.set_seed(seed)
+
+    def render(self, index: int | tuple[int, ...] | None = None, *, mode: str = "rgb_array") -> np.ndarray:
+        """Return an RGB frame, uint8 `[H, W, 3]`: of the env at `index`, or of the first envs tiled."""
+        if mode != "rgb_array":
+            raise ValueError(f"render returns frames and opens no window: mode must be 'rgb_array', got {mode!r}.")
+        return self.marl_env.render(index)
+
+    def to(self, device: torch.device | str | int) -> "TorchRLEnv":
+        self.marl_env = self.marl_env.to(device)
+        return super().to(device)
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self.marl_env.close()
+        self.is_closed = True
+
+    def __del__(self) -> None:
+        """TorchRL would close the env here, though the caller may still hold it."""
+
+    def _refuse_nested_masks(self, tensordict: TensorDictBase) -> None:
+        root = tensordict.get("_reset", None)
+        for level in self._nested_levels:
+            mask = tensordict.get((*level, "_reset"), None)
+            if mask is not None and (root is None or self._outside(mask, root)):
+                raise ValueError(
+                    f"{(*level, '_reset')!r} is given where the root's '_reset' is not set, but TorchRL resets only "
+                    "whole envs. Set '_reset' at the root, or call reset on marl_env."
+                )
+
+    def _warn_of_lone_truncation(self, results: TensorDictBase) -> None:
+        for level in self._watched_levels:
+            truncated = results.get((*level, "truncated"))
+            if truncated.any() and self._outside(truncated, results.get("done")):
+                self._watched_levels = []
+                warnings.warn(
+                    f"{(*level, 'truncated')!r} is set while the episode goes on. The transitions are right, but "
+                    "TorchRL's collector gives each such step a new ('collector', 'traj_ids'). Find episodes by "
+                    "the root's 'done', or collect with marl_envs.Collector.",
+                    stacklevel=2,
+                )
+                return
+
+    def _outside(self, nested: Tensor, root: Tensor) -> bool:
+        """Say whether `nested` is set in an env where `root` is not."""
+        return bool((nested.reshape(self.num_envs, -1) & ~root.reshape(self.num_envs, 1)).any())
+
+
+class LegalTorchRLEnv(TorchRLEnv):
+    """For an env whose specs alone cannot draw its inputs: it has action masks, or inputs beside the actions.
+
+    The others keep TorchRL's `rand_action`, because its transforms that change an action spec refuse an override.
+    """
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        return self.marl_env.rand_action(tensordict)

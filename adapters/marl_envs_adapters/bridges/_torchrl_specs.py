@@ -1,0 +1,50 @@
+"""Our specs as TorchRL's."""
+
+from typing import Any
+
+import torch
+import torchrl.data as rl
+
+import marl_envs as me
+
+
+def composite(spec: me.Composite) -> Any:
+    """Convert `spec`, leaving out nodes that hold nothing."""
+    parts = {
+        name: composite(part) if isinstance(part, me.Composite) else _leaf(part, spec.ndim)
+        for name, part in spec.items()
+        if not isinstance(part, me.Composite) or part.leaves()
+    }
+    return rl.Composite(parts, shape=spec.shape, device=spec.device)
+
+
+def outputs(specs: me.EnvSpecs) -> tuple[Any, Any]:
+    """Return TorchRL's observation spec and done spec.
+
+    Its collector starts a new trajectory wherever any key of the done spec is set, which for a dead agent's `done` and
+    `terminated` is every step. So below the root those are declared as observations. `truncated` stays, because
+    StepCounter and `set_truncated` pass their ends, `done` included, only to levels that have a key in the done spec.
+    """
+    observations, flags = specs.reset_spec, specs.done_spec.clone()
+    for key in specs.done_spec.leaves():
+        del (observations if len(key) == 1 or key[-1] == "truncated" else flags)[key]
+    return composite(observations), composite(flags)
+
+
+def _leaf(spec: me.Leaf, node_ndim: int) -> Any:
+    form = {"shape": spec.shape, "dtype": spec.dtype, "device": spec.device}
+    if isinstance(spec, me.Categorical):
+        return rl.Categorical(spec.n, **form)
+    if isinstance(spec, me.OneHot):
+        return rl.OneHot(spec.n, **form)
+    if isinstance(spec, me.MultiCategorical):
+        return rl.MultiCategorical(spec.nvec.contiguous(), remove_singleton=False, **form)
+    if isinstance(spec, me.Binary) and spec.dtype != torch.bool and spec.ndim > node_ndim:
+        return rl.Binary(spec.shape[-1], **form)
+    if isinstance(spec, me.Binary) or spec.dtype == torch.bool:
+        return rl.Categorical(2, **form)
+    if isinstance(spec, me.Bounded):
+        return rl.Bounded(spec.low, spec.high, **form)
+    if isinstance(spec, me.Unbounded):
+        return rl.Unbounded(**form)
+    raise TypeError(f"to_torchrl knows no TorchRL spec for {spec}. Declare it with one of marl_envs' own specs.")
