@@ -117,7 +117,7 @@ class VmasEnv(me.EnvBase):
         if sim.clamp_action and sim.continuous_actions:
             specs = self.specs
             specs.clipped.update(self._action_keys)
-            self.specs = specs
+            self._declare(specs)
 
     @staticmethod
     def available() -> list[str]:
@@ -173,10 +173,8 @@ class VmasEnv(me.EnvBase):
     def __repr__(self) -> str:
         return f"VmasEnv({self._name!r}, num_envs={self.batch_size[0]}, device={self.device})"
 
-    def _accept(self, given: dict[Key, Tensor]) -> dict[Key, Tensor]:
-        inputs = super()._accept(given)
+    def _check_inputs(self, inputs: Mapping[Key, Tensor]) -> None:
         self._spaces.refuse_padding(inputs)
-        return inputs
 
     def _step(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
         actions = {key: tensordict.get(key) for key in self._action_keys}

@@ -1,8 +1,11 @@
 """Running a scenario's code on trial: seeing what it reads and writes, and then taking all of it back."""
 
+import io
+import itertools
 import random
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from copy import copy as shallow_copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -171,6 +174,7 @@ class Sandbox:
         self.originals: dict[Path, Tensor] = {}
         self._contents: dict[int, tuple[Any, Any]] = {}
         self._others: list[tuple[Slot, Any]] = []
+        iterators: list[Slot] = []
         for top in roots(self._sim).values():
             self._keep(top, "object")
         for path, slot in self.slots.items():
@@ -178,10 +182,14 @@ class Sandbox:
             kind = kind_of(type(value))
             if kind == "tensor":
                 self.originals[path] = value
+            elif kind == "object" and isinstance(value, Iterator):
+                iterators.append(slot)
             elif kind != "plain":
                 self._keep(value, kind)
             if type(slot.holder) is Attributes or path[0] == "global":
                 self._others.append((slot, value))
+        for slot in iterators:
+            self._fork(slot)
         # Parameters belong to a model that the scenario only uses, and an optimiser knows them by identity.
         ordinary = {path: tensor for path, tensor in self.originals.items() if type(tensor) in (Tensor, _Untouched)}
         copies = copy_tensors(list(ordinary.values()))
@@ -193,6 +201,21 @@ class Sandbox:
             except AttributeError:  # the arguments of a partial cannot be replaced
                 copy.__class__ = Tensor
         return self
+
+    def _fork(self, slot: Slot) -> None:
+        """Let the trial advance a copy of an iterator."""
+        kept = slot.get()
+        if isinstance(kept, io.IOBase):
+            return
+        if hasattr(kept, "__dict__"):
+            self._keep(kept, "object")
+            return
+        try:
+            trial = shallow_copy(kept)
+        except TypeError:  # a generator
+            kept, trial = itertools.tee(kept)
+        self._others.append((slot, kept))
+        slot.set(trial)
 
     def _keep(self, value: Any, kind: str) -> None:
         if kind == "object":

@@ -61,7 +61,10 @@ class _Encoder:
             encoded = [self.encode(item, (*path, i)) for i, item in enumerate(items)]
             return "tuple", type(value).__module__, _name(type(value)), encoded
         if kind in ("plain", "fixed", "bound"):
-            return ("complex", value.real, value.imag) if isinstance(value, complex) else ("fixed", _name(value))
+            module = value.__module__ if isinstance(value, type) else None
+            return (
+                ("complex", value.real, value.imag) if isinstance(value, complex) else ("fixed", _name(value), module)
+            )
         if id(value) in self.numbers:
             return "same", self.numbers[id(value)]
         self._alive.append(value)
@@ -109,6 +112,7 @@ class _Decoder:
         self._claimed = {id(top) for top in self.made.values()}
         live = [slot.get() for slot in survey.find().values()]
         self._known = {_name(type(value)): type(value) for value in live}
+        self._known |= {_name(value): value for value in live if isinstance(value, type)}
         self._code = {_name(value): value for value in live if kind_of(type(value)) in ("function", "fixed", "bound")}
 
     def fill(self, target: Any, saved: dict[str, Any], path: Path) -> None:
@@ -141,7 +145,7 @@ class _Decoder:
         if kind == "complex":
             return complex(*rest)
         if kind == "fixed":
-            return self._existing(rest[0], old, path)
+            return self._class(rest[1], rest[0], path) if rest[1] else self._existing(rest[0], old, path)
         if kind == "tuple":
             cls, olds = self._class(rest[0], rest[1], path), dict(enumerate(old if isinstance(old, tuple) else ()))
             items = [self.decode(item, olds.get(i, _ABSENT), (*path, i)) for i, item in enumerate(rest[2])]

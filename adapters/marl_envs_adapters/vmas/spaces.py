@@ -1,5 +1,6 @@
 """The specs of a layout, and the action masks that go with padding."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ class Spaces:
             self.action[group.key] = me.Composite(action=_action_spec(layout, group, device), shape=shape)
             self.reward[group.key] = me.Composite(reward=me.Unbounded((*shape, 1), device=device), shape=shape)
 
-    def refuse_padding(self, actions: dict[Key, Tensor]) -> None:
+    def refuse_padding(self, actions: Mapping[Key, Tensor]) -> None:
         """Raise if an agent has picked a choice that only pads its action space."""
         for group, limits in self._limits:
             action = actions[*group.key, "action"]

@@ -100,11 +100,12 @@ class Survey:
         return Sandbox(self.sim, self.find)
 
     def trial_stream(self) -> Stream:
-        return Stream(0, torch.device(self.sim.device))
+        # An unlikely seed: a trial that repeated the draws of the live env would see no change where there is one.
+        return Stream(0x7A1A15ED, torch.device(self.sim.device))
 
     def iterator(self) -> Path | None:
-        """Return the path of an iterator that resets can reach. A trial would use it up, and nothing can rewind it."""
-        slots = self.find_for_reset()
+        """Return the path of an iterator that the scenario uses. Its state is out of sight, so trials show nothing."""
+        slots = walk(self.sim, self.names, self.outside)
         return next((path for path, slot in slots.items() if isinstance(slot.get(), Iterator)), None)
 
     def _stale_info(self) -> set[Key]:

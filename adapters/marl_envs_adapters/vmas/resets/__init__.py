@@ -22,6 +22,10 @@ from marl_envs_adapters.vmas.state import Path, Slot, show
 from marl_envs_adapters.vmas.stepping import PlainStep
 from marl_envs_adapters.vmas.survey import Survey
 
+# Trials cost about as much as this many calls of reset_at.
+_FEW = 24
+_RESTLESS = Plan("reset_at", "what a reset reads has been changing from one reset to the next")
+
 
 class Resets:
     """The resets of one simulator. Each returns the batch's observations and info, right in the rows it reset."""
@@ -35,6 +39,9 @@ class Resets:
         self._inputs: Inputs | None = None
         self._read: list[Path] = []
         self._pool: Pool | None = None
+        self._change_seen: Path | None = None
+        self._restless = False  # the last partial reset, too, found changed settings
+        self._untried = False  # settings have changed since the last trials
         self._leaks: list[Path] | None = None
         self._known_leak = quirks.known_leak(step.sim)
         self._warned = False
@@ -44,6 +51,8 @@ class Resets:
         """The method in use. Asking before the first partial reset gives a forecast, and changes no later draw."""
         if self._plan is None and self._preview is None:
             self._preview = Probe(self._step, self._survey).plan(thorough=True)
+        if self._untried:
+            return _RESTLESS
         return self._plan or self._preview  # type: ignore[return-value]
 
     def leak(self) -> str | None:
@@ -73,7 +82,7 @@ class Resets:
         """Reset the envs at the indices `targets`."""
         if self._known_leak:
             self._warn(self._known_leak)
-        plan = self._review()
+        plan = self._review(len(targets))
         if plan.method == "pool" and self._pool is not None and self._pool.used + len(targets) <= self._pool.size:
             return self._pool.take(targets)
         with self._step.stream:
@@ -123,74 +132,72 @@ class Resets:
         return plan
 
     def _change(self) -> Path | None:
-        """Return what a reset reads that has changed since the plan was made: a tensor, or () for a setting."""
-        if self._settings is None:
-            return ()
+        """Return what a reset reads that has changed since the last one: a tensor's path, or () for a setting."""
+        if self._change_seen is not None or self._settings is None:
+            return self._change_seen
         if not self._settings.untouched():
-            if not self._settings.unchanged():
-                self._settings = None
-                return ()
             slots = self._survey.find()
-            if self._pool is not None:
-                self._pool.bind(slots)
-            if self._inputs is not None:
-                self._inputs.bind(slots)
-        return None if self._inputs is None else self._inputs.changed()
+            if not self._settings.unchanged() or (self._pool and not self._pool.starts.columns.keys() <= slots.keys()):
+                self._change_seen = ()
+                return ()
+            for watcher in filter(None, (self._pool, self._inputs)):
+                watcher.bind(slots)
+        self._change_seen = None if self._inputs is None else self._inputs.changed()
+        return self._change_seen
 
-    def _review(self) -> Plan:
-        """Return the plan, made anew if what it rests on has changed."""
+    def _review(self, count: int) -> Plan:
+        """Return the plan for resetting `count` envs now, made anew if what it rests on has changed."""
         plan = self._plan
-        if plan is not None and (plan.method == "reset_at" or (change := self._change()) is None):
+        if plan is not None and plan.method == "reset_at":
             return plan
-        if plan is not None and change and self._per_env(change, self._survey.find()):
+        change = self._change()
+        restless, self._restless, self._change_seen = self._restless, change is not None, None
+        if plan is not None and change is None and not self._untried:
+            return plan
+        if change and not self._untried and self._per_env(change, self._survey.find()):
             return self._adopt(Plan("masked", f"a reset reads {show(change)}, which changes as the envs run"))
+        if change is not None and restless and count <= _FEW:
+            self._untried, self._pool, self._settings = True, None, Settings(self._survey)
+            self._watch(self._read, self._survey.find())
+            return _RESTLESS
         self._survey.read_code()
         found = Probe(self._step, self._survey).plan(thorough=plan is None)
         # A step back to a faster method would be undone by whatever ruled it out before.
         plan = self._adopt(plan if plan is not None and plan.method == "masked" and found.method == "pool" else found)
         self._first_plan = self._first_plan or plan
-        self._settings = Settings(self._survey)
+        self._untried, self._settings = False, Settings(self._survey)
         return plan
 
     def restart(self) -> None:
         """Forget what was drawn and learnt since the last seed, so that a seed gives the same episodes every time."""
-        if (
-            self._plan is not None
-            and self._plan == self._first_plan
-            and not (self._pool and self._change() is not None)
-        ):
-            self._adopt(self._plan)
-        else:
-            self._plan = self._first_plan = self._preview = self._pool = self._inputs = None
+        changed = self._plan != self._first_plan or self._untried
+        if self._plan is None or changed or (self._plan.method != "reset_at" and self._change() is not None):
+            self._plan = self._first_plan = self._preview = self._settings = None
+        self._pool = self._inputs = self._change_seen = None
+        self._read, self._restless, self._untried = [], False, False
 
     def state_dict(self) -> dict[str, Any]:
         change = None if self._plan is None or self._plan.method == "reset_at" else self._change()
-        state: dict[str, Any] = {"plan": self._plan and tuple(self._plan), "read": list(self._read), "pool": None}
-        state["first_plan"], state["change"] = self._first_plan and tuple(self._first_plan), change
+        pool = None
         if self._pool is not None and change is None:
             starts = self._pool.starts
-            state["pool"] = {
+            pool = {
                 "columns": {path: (each.values.clone(), *each[1:]) for path, each in starts.columns.items()},
                 "outputs": {key: value.clone() for key, value in starts.outputs.items()},
                 "used": self._pool.used,
             }
-        return state
+        plans = [plan and tuple(plan) for plan in (self._plan, self._first_plan)]
+        flags = self._restless, self._untried
+        return {"plans": plans, "read": list(self._read), "change": change, "flags": flags, "pool": pool}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load after the simulator's own state, as the guards are taken from it."""
-        self._plan, self._first_plan = (state[key] and Plan(*state[key]) for key in ("plan", "first_plan"))
-        self._pool = self._inputs = self._settings = None
-        self._read = []
-        if self._plan is None or self._plan.method == "reset_at":
-            return
-        slots, change = self._survey.find(), state["change"]
-        if change and self._per_env(change, slots):
-            self._adopt(Plan("masked", f"a reset reads {show(change)}, which changes as the envs run"))
-        elif change is not None:
-            return
-        else:
-            self._watch(state["read"], slots)
-        self._settings = Settings(self._survey)
+        self._plan, self._first_plan = (plan and Plan(*plan) for plan in state["plans"])
+        self._change_seen, (self._restless, self._untried) = state["change"], state["flags"]
+        self._survey.read_code()
+        slots = self._survey.find()
+        self._settings, self._pool = self._plan and Settings(self._survey), None
+        self._watch(state["read"], slots)
         if (pool := state["pool"]) is not None:
             columns = {
                 path: Column(values.to(slots[path].get().device, copy=True), *rest)

@@ -50,11 +50,15 @@ class Settings:
         return self._take() == self._summary
 
 
+def _holds_tensor(slots: dict[Path, Slot], path: Path) -> bool:
+    return path in slots and isinstance(slots[path].get(), Tensor)
+
+
 class Inputs:
     """The tensors that a reset read, with the values that they had."""
 
     def __init__(self, paths: list[Path], slots: dict[Path, Slot]) -> None:
-        self._copies = {path: slots[path].get().detach().clone() for path in paths}
+        self._copies = {path: slots[path].get().detach().clone() for path in paths if _holds_tensor(slots, path)}
         self.bind(slots)
 
     def bind(self, slots: dict[Path, Slot]) -> None:

@@ -79,7 +79,7 @@ class Probe:
         if self.sim.num_envs == 1:
             return Plan("reset_at", "there is only one env")
         if (path := self.survey.iterator()) is not None:
-            return Plan("reset_at", f"a reset can advance the iterator {show(path)}")
+            return Plan("reset_at", f"the scenario uses the iterator {show(path)}, whose state we cannot see")
         self.survey.prepare()
         with self.survey.trial_stream(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             try:

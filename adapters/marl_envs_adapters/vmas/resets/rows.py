@@ -48,6 +48,8 @@ class Bookmark:
             elif path not in lasting:
                 continue
             axis = survey.axis(path, slot, old)
+            if axis is None and _only_others_differ(old, new, keep):
+                lasting.remove(path)
             if axis is not None and isinstance(new, Tensor) and new.ndim == 0:
                 slot.set(new := new.expand_as(old).clone())  # one env's value was assigned to the whole batch
             if axis is not None and new.shape == old.shape:
@@ -71,6 +73,15 @@ class Bookmark:
         names = survey.step_reach.follow
         attribute = next((part for part in reversed(path) if part in survey.names), None)
         return names is None or attribute in names
+
+
+def _only_others_differ(old: Any, new: Any, keep: Tensor) -> bool:
+    """Return whether some axis of the batch's size shows no change in the kept envs."""
+    if new.shape != old.shape:
+        return False
+    differs = torch.as_tensor((new != old) & ((new == new) | (old == old))).cpu()
+    axes = (axis for axis, size in enumerate(differs.shape) if size == len(keep))
+    return any(not (differs & along(keep, axis, differs)).any() for axis in axes)
 
 
 def _merge(slot: Slot, axis: int, keep: Tensor, old: Any, in_place: bool) -> None:

@@ -1,0 +1,56 @@
+"""A short pass over every scenario that comes with VMAS."""
+
+import warnings
+
+import pytest
+import torch
+
+import marl_envs as me
+from marl_envs_adapters import VmasEnv
+from tests.adapters.vmas.scenarios import advance, assert_plays_like_raw, raw_twin, reset_some
+
+pytestmark = pytest.mark.filterwarnings("ignore:Force limits not specified")
+
+# The slowest are made smaller.
+OPTIONS = {
+    "football": {"n_blue_agents": 2, "n_red_agents": 2},
+    "pollock": {"n_agents": 2, "n_lines": 1, "n_boxes": 1},
+    "road_traffic": {"n_agents": 3},
+    "sampling": {"xdim": 0.25, "ydim": 0.25, "grid_spacing": 0.125},
+    "waterfall": {"n_agents": 2},
+}
+LEAKING = {"football", "het_mass", "road_traffic"}
+
+
+def test_there_are_41():
+    assert len(VmasEnv.available()) == 41
+
+
+@pytest.mark.parametrize("name", VmasEnv.available())
+def test_scenario(name):
+    options = {"max_steps": 8, **OPTIONS.get(name, {})}
+    env = VmasEnv(name, 3, seed=5, **options)
+    assert_plays_like_raw(env, *raw_twin(name, 3, 5, **options), steps=2)
+
+    def others_after(*reset):
+        env.reset(seed=1)
+        advance(env)
+        if reset:
+            reset_some(env, *reset)
+        env.set_seed(2)
+        return advance(env, 2)[[0, 2]]
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        calm, disturbed = others_after(), others_after(1)
+        me.check_env_specs(env, steps=2)
+    assert sum("can disturb" in str(warning.message) for warning in caught) == (name in LEAKING)
+    assert env.reset_leaks == (name in LEAKING)
+    if name not in LEAKING:
+        for key, value in calm.items(True, True):
+            torch.testing.assert_close(disturbed[key], value, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["navigation", "balance", "transport", "simple_spread"])
+def test_the_common_scenarios_use_the_pool(name):
+    assert VmasEnv(name, 4).reset_method == "pool"

@@ -1,0 +1,133 @@
+import collections
+import dataclasses
+import enum
+import io
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from marl_envs_adapters import VmasEnv
+from tests.adapters.vmas.scenarios import Clock, advance, make, reset_some
+from tests.scripted import assert_same
+
+SCALE = 1.0
+
+
+def go_on(env):
+    """Play on from wherever the env is, through partial resets and a whole one."""
+    td = reset_some(env, 2)
+    return env.rollout(7, auto_reset=False, tensordict=td, break_when_any_done=False)
+
+
+def through_a_file(env):
+    file = io.BytesIO()
+    torch.save(env.state_dict(), file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+class Mood(enum.Enum):
+    CALM, WILD = 1, 2
+
+
+@dataclasses.dataclass(slots=True)
+class Note:
+    value: torch.Tensor
+
+
+class Eclectic(Clock):
+    """Its observation depends on every kind of Python-side state, some of it made only as it plays."""
+
+    def prepare(self, size):
+        super().prepare(size)
+        self.calls, self.mood, self.recent, self.seen = 0, Mood.CALM, collections.deque(maxlen=2), set()
+        self.own = np.random.default_rng(), random.Random(), torch.Generator()
+        self.buffer = torch.zeros(size, 2)
+        self.view, self.array, self.target = self.buffer[:, 1], np.zeros(3), None
+        total = [0.0]
+        self.add = lambda value: total.__setitem__(0, total[0] + value) or total[0]
+
+    def post_step(self):
+        super().post_step()
+        self.calls += 1
+        self.mood = Mood(self.calls % 2 + 1)
+        self.seen.add(self.calls)
+        self.recent.append(Note(self.age.sum()))
+        self.buffer += self.own[0].random() + self.own[1].random() + torch.rand((), generator=self.own[2])
+        self.array[self.calls % 3] += np.random.normal() + self.add(random.random())
+        self.target = self.world.agents[self.calls % 2]
+
+    def extra(self):
+        plain = self.calls + self.mood.value + sum(self.seen) + self.array.sum() + sum(n.value for n in self.recent)
+        return SCALE * (self.view + plain + (self.target or self.world.agents[0]).state.pos[:, 0])
+
+
+@pytest.mark.filterwarnings("ignore:Resetting one env")
+@pytest.mark.parametrize(
+    "scenario", [Eclectic, "simple_reference", "het_mass", "wind_flocking", "discovery", "dropout"]
+)
+def test_a_loaded_env_goes_on_bit_for_bit(scenario):
+    env = VmasEnv(scenario, 4, max_steps=4, seed=0)
+    env.rollout(2, break_when_any_done=False)
+    reset_some(env, 0)
+    state = through_a_file(env)
+    expected = go_on(env)
+    for other in (VmasEnv(scenario, 4, max_steps=4), env):
+        other.load_state_dict(state)
+        assert_same(go_on(other), expected)
+
+
+def test_a_setting_changed_just_before_saving_is_restored_and_obeyed():
+    env, other = make(Clock), VmasEnv(Clock, 4)
+    reset_some(env, 0)
+    env.scenario.radius = 0.0
+    other.load_state_dict(through_a_file(env))
+    assert_same(go_on(env), batch := go_on(other))
+    assert not batch["agents", "observation"][2, 0, :, :2].any()
+
+
+def test_in_a_new_process(tmp_path):
+    env = make("navigation", max_steps=4)
+    advance(env, 2)
+    reset_some(env, 0)
+    torch.save(env.state_dict(), tmp_path / "state.pt")
+    script = """
+import sys, torch
+from tests.adapters.vmas.test_saving import VmasEnv, go_on
+env = VmasEnv("navigation", 4, max_steps=4)
+env.load_state_dict(torch.load(sys.argv[1] + "/state.pt"))
+torch.save(go_on(env), sys.argv[1] + "/batch.pt")
+"""
+    subprocess.run([sys.executable, "-c", script, str(tmp_path)], check=True, timeout=200)
+    assert_same(torch.load(tmp_path / "batch.pt"), go_on(env))
+
+
+def test_state_that_cannot_be_read_is_refused_by_name():
+    class Scripted(Clock):
+        def prepare(self, size):
+            super().prepare(size)
+            self.script = iter(range(100))
+
+        def pre_step(self):
+            next(self.script)
+
+    with pytest.raises(NotImplementedError, match=r"scenario\.script is a range_iterator"):
+        make(Scripted).state_dict()
+
+
+def test_a_changed_global_is_refused_and_nothing_changes(monkeypatch):
+    state = make(Eclectic).state_dict()
+    monkeypatch.setitem(globals(), "SCALE", 2.0)
+    env = make(Eclectic)
+    with pytest.raises(ValueError, match="SCALE, a module global"):
+        env.load_state_dict(state)
+    assert advance(env)["agents", "observation"].isfinite().all() and env.calls == 1
+
+
+def test_other_options_are_refused():
+    with pytest.raises(ValueError, match="package_mass=1"):
+        VmasEnv("balance", 4).load_state_dict(make("balance", package_mass=1).state_dict())
