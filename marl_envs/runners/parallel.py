@@ -93,6 +93,7 @@ class ParallelEnv(Runner):
             self.observation_spec[key] = spec
         self._orphans = np.zeros(inner.root.shape, bool)
         """The envs whose episode has died with its worker."""
+        self._choosy = any(report.choosy for report in reports)
         shared = exchange.allocate(inner)
         self._whole = exchange.Exchange(shared, inner)
         self._parts = [exchange.Exchange(shared, inner, span) for span in self._spans]
@@ -116,6 +117,12 @@ class ParallelEnv(Runner):
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("A ParallelEnv owns processes and cannot be copied. Use state_dict(), or a factory.")
+
+    def _check_inputs(self, inputs: Leaves) -> None:
+        if self._choosy:  # A round trip of its own, as no worker may step before all have agreed.
+            self._pool.settle()
+            self._whole.write(self._whole.inputs, inputs, self._whole.inputs)
+            self._ask(dict.fromkeys(range(len(self._spans)), ("check",)))
 
     def _step_leaves(self, inputs: Leaves) -> Leaves:
         return self._advance("step", inputs)[0]

@@ -26,6 +26,8 @@ class Report:
 
     profiles: list[copies.Profile]
     all_rows: bool
+    choosy: bool
+    """Whether a copy may refuse inputs that fit its specs."""
     mend: Callable[[Leaves, Leaves, Layout], None] | None
 
 
@@ -50,7 +52,10 @@ class Shard:
 
     def report(self) -> Report:
         envs = self._env._envs
-        return Report([*map(copies.profile, envs)], all(isinstance(env, RowEnv) for env in envs), self._env._mend)
+        rows = all(isinstance(env, RowEnv) for env in envs)
+        # A runner always has the hook, but uses it only if one of its own copies does.
+        choosy = any(getattr(envs[index], "_choosy", True) for index in self._env._choosy)
+        return Report([*map(copies.profile, envs)], rows, choosy, self._env._mend)
 
     def attach(self, shared: SharedTensors, rows: bool) -> None:
         """Take the shared memory. On the row path the envs write their observations straight into it."""
@@ -71,6 +76,9 @@ class Shard:
         lean = self._env._ledger.layout = copy.copy(layout)
         lean.observations = {key: spec for key, spec in layout.observations.items() if key not in direct}
         lean.current = {key: spec for key, spec in layout.current.items() if key not in direct}
+
+    def check(self) -> None:
+        self._env._check_inputs(self._exchange.read([self._exchange.inputs], self._exchange.inputs))
 
     def step(self) -> None:
         self._step()

@@ -101,14 +101,21 @@ def test_a_factorys_exception_comes_as_itself():
         me.ParallelEnv(4, [RowArena] * 3 + [out_of_fuel], 2)
 
 
-def test_a_refused_action_steps_nothing():
-    with me.ParallelEnv(4, RowArena, 2) as env:
-        td = env.rand_action(env.reset())
-        td["agents", "action"][3, 1] = 7
+class Choosy(RowArena):
+    def _check_inputs(self, inputs):
+        if (inputs["agents", "action"] == 2).any():
+            raise ValueError("not that one")
+
+
+@pytest.mark.parametrize(("arena", "action"), [(RowArena, 7), (Choosy, 2)])
+def test_a_refused_action_steps_nothing(arena, action):
+    with me.ParallelEnv(4, arena, 2) as env:
+        td = env.reset().update(env.action_spec.zero())
+        td["agents", "action"][3, 1] = action
         with pytest.raises(ValueError, match="env 3"):
             env.step(td)
         assert env.get_attr("steps") == [0] * 4
-        assert env.rand_step()["next", "agents", "observation"].eq(1).all()
+        assert env.step(td.update(env.action_spec.zero()))["next", "agents", "observation"].eq(1).all()
 
 
 @BOTH_PATHS
