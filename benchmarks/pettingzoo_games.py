@@ -1,7 +1,7 @@
 """What collecting from PettingZoo games costs, against SuperSuit, TorchRL and a raw loop.
 
 Our side is a `Collector` with its checks on, which also draws random legal actions and stores every frame. The peers
-get their actions for nothing and, TorchRL apart, store nothing.
+store nothing unless their name says so and, TorchRL apart, get their actions for next to nothing.
 """
 
 import itertools
@@ -68,8 +68,8 @@ def gather() -> Any:
     return parallel_env()
 
 
-def ours(make: Callable[[], Any], copies: int, steps: int, **options: Any) -> Work:
-    env = me.SerialEnv(copies, lambda: PettingZooEnv(make(), **options))
+def ours(make: Callable[[], Any], copies: int, steps: int) -> Work:
+    env = me.SerialEnv(copies, lambda: PettingZooEnv(make()))
     env.set_seed(0)
     batches = iter(me.Collector(env, frames_per_batch=copies * steps))
     return lambda: next(batches).numel()
@@ -99,27 +99,54 @@ def raw_parallel(make: Callable[[], Any], copies: int, steps: int, state: bool) 
 
 
 def raw_turns(make: Callable[[], Any], copies: int, steps: int) -> Work:
-    """Like the adapter, it reads every player's observation after each move, the final ones included."""
+    """PettingZoo's own loop of `last` and `step`. Like the adapter, it also reads what the waiting players see."""
     games = [make() for _ in range(copies)]
     shares = itertools.cycle(np.random.default_rng(0).random(997).tolist())
-
-    def look(game: Any) -> np.ndarray:
-        return {agent: game.observe(agent) for agent in game.agents}[game.agent_selection]["action_mask"]
-
     for game in games:
         game.reset()
-    masks = [look(game) for game in games]
+
+    def move(game: Any) -> None:
+        while True:
+            seen, _, terminated, truncated, _ = game.last()
+            if not (terminated or truncated):
+                break
+            game.step(None)
+            if not game.agents:
+                game.reset()
+        mover = game.agent_selection
+        for agent in game.agents:
+            if agent != mover:
+                game.observe(agent)
+        (legal,) = seen["action_mask"].nonzero()
+        game.step(int(legal[int(next(shares) * len(legal))]))
 
     def work() -> int:
         for _ in range(steps):
-            for index, game in enumerate(games):
-                (legal,) = masks[index].nonzero()
-                game.step(int(legal[int(next(shares) * len(legal))]))
-                masks[index] = look(game)
-                if any(game.last(observe=False)[2:4]):
-                    game.reset()
-                    masks[index] = look(game)
+            for game in games:
+                move(game)
         return copies * steps
+
+    return work
+
+
+def raw_storing(make: Callable[[], Any], steps: int) -> Work:
+    """One game, whose observations and state are copied into a new batch: the least that a collector has to do."""
+    game = make()
+    game.reset(seed=0)
+    places = {agent: index for index, agent in enumerate(game.possible_agents)}
+    shape, rng = game.observation_space(game.agents[0]).shape, np.random.default_rng(0)
+
+    def work() -> int:
+        seen = np.zeros((steps, len(places), *shape), np.float32)
+        states = np.zeros((steps, *game.state_space.shape), np.float32)
+        for step, row in enumerate(seen):
+            actions = rng.integers(game.action_space(game.agents[0]).n, size=len(game.agents)).tolist()
+            for agent, observation in game.step(dict(zip(game.agents, actions, strict=True)))[0].items():
+                row[places[agent]] = observation
+            states[step] = game.state()
+            if not game.agents:
+                game.reset()
+        return steps
 
     return work
 
@@ -187,12 +214,17 @@ def run(clock: Callable[[], float] = time.perf_counter) -> Iterator[Result]:
     name = "32 copies of mpe/simple_spread, against a raw loop that also reads state()"
     yield Result(name, 100 * rates["ours"] / rates["raw"], "%", at_least=85, detail=_detail(rates))
 
-    for state in (True, False):
-        # A turn is a whole number of batches, so that both sides are at the same point of the episode.
-        contenders = {"ours": ours(gather, 1, 20, state=state), "raw": raw_parallel(gather, 1, 20, state)}
-        rates = race(contenders, rounds=25, seconds=0, clock=clock)
-        name = f"magent2/gather (495 agents), {'with' if state else 'without'} state(), against a raw loop"
-        yield Result(name, 100 * rates["ours"] / rates["raw"], "%", at_least=80, detail=_detail(rates))
+    # Each turn is one batch, so that all are at the same point of the episode, with as many agents left.
+    contenders = {
+        "ours": ours(gather, 1, 20),
+        "raw": raw_parallel(gather, 1, 20, state=True),
+        "raw, storing": raw_storing(gather, 20),
+    }
+    rates = race(contenders, rounds=24, seconds=0, clock=clock)
+    name = "magent2/gather (495 agents), against a raw loop that reads the same observations and state()"
+    yield Result(name, 100 * rates["ours"] / rates["raw"], "%", at_least=80, detail=_detail(rates))
+    name = "magent2/gather, against a raw loop that also stores them once (a batch holds them twice)"
+    yield Result(name, 100 * rates["ours"] / rates["raw, storing"], "%", detail=_detail(rates))
 
     def connect_four() -> Any:
         return pettingzoo.make("aec", "classic/connect_four")

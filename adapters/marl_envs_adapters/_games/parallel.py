@@ -1,6 +1,7 @@
 """Playing a game in which every live agent acts on every step, through PettingZoo's parallel interface."""
 
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any
 
 from marl_envs_adapters._games.play import Play
@@ -32,67 +33,73 @@ class ParallelPlay(Play):
         for seat in live:
             actions[seat.agent] = seat.action()
         observations, rewards, terminations, truncations, infos = game.step(actions)
-        if not (
+        if (
             any(terminations.values())
             or any(truncations.values())
             or game.agents != cast.listed
             or len(rewards) != len(live)
             or cast.stale
         ):
-            try:
-                for seat in live:
-                    seat.observe(observations[seat.agent])
-                    seat.reward[0] = rewards[seat.agent]
-                if self._needs_info or any(infos.values()):
-                    self._inform(live, infos)
-                return False
-            except (KeyError, TypeError, ValueError, AttributeError):
-                pass  # The long way either copes or says what is wrong.
-        return self._take_stock(observations, rewards, terminations, truncations, infos or {})
+            return self._take_stock(observations, rewards, terminations, truncations, infos)
+        self._show(live, observations, rewards)
+        self._inform(live, infos)
+        return False
+
+    def _show(self, seats: list[Seat], observations: Any, rewards: Any) -> None:
+        try:
+            for seat in seats:
+                seat.observe(observations[seat.agent])
+                seat.reward[0] = rewards[seat.agent]
+            return
+        except (KeyError, TypeError):
+            pass  # The long way either copes or says what is wrong.
+        for seat in seats:
+            seat.observe(_entry(observations, seat, "observation"))
+            seat.reward[0] = self._amount(seat, _entry(rewards, seat, "reward"))
 
     def _take_stock(self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> bool:
-        cast, present = self.cast, self._live
+        """Finish a step on which the cast may have changed. Only those who came or went are handled one by one."""
+        cast = self.cast
         self._clear_stale()
         cast.listed = list(self.game.agents)
         listed, acted = set(cast.listed), set(cast.live)
+        terminated, truncated = (
+            set(compress(terminations, terminations.values())),
+            set(compress(truncations, truncations.values())),
+        )
+        flagged = terminated | truncated
         # Some games, Atari among them, leave agents in their list after flagging them.
-        arrivals = [
+        arrivals = {
             agent
-            for agent in cast.listed
-            if agent not in acted
-            and (
-                agent not in cast.ended
-                or (agent in observations and not (terminations.get(agent) or truncations.get(agent)))
-            )
-        ]
+            for agent in listed - acted
+            if agent not in cast.ended or (agent in observations and agent not in flagged)
+        }
         if arrivals:
-            self._seat(cast.live + arrivals)
-            present = self._live
-            for agent in cast.ended.intersection(arrivals):
-                self._bring_back(self.seats[agent])
-        staying = []
-        for seat in present:
-            agent = seat.agent
-            terminated, truncated = bool(terminations.get(agent)), bool(truncations.get(agent))
-            if terminated or truncated or agent not in listed:
-                terminated = terminated or not truncated
-                self._end(seat, terminated, truncated)
-            else:
-                seat.acts[0] = True
-                staying.append(agent)
-            if terminated and agent not in observations:
+            self._seat(cast.live + [agent for agent in cast.listed if agent in arrivals])
+        present = self._live
+        ending = (flagged & (acted | arrivals)) | (acted - listed)
+        unusual = ending | arrivals
+        self._show([seat for seat in present if seat.agent not in unusual], observations, rewards)
+        for agent in unusual:
+            seat = self.seats[agent]
+            if agent in cast.ended:
+                self._bring_back(seat)
+            seat.acts[0] = True
+            if agent in ending:
+                self._end(seat, agent in terminated or agent not in truncated, agent in truncated)
+            if seat.terminated[0] and agent not in observations:
                 seat.clear()  # Nothing is bootstrapped from a termination, so it can do without an observation.
             else:
                 seat.observe(_entry(observations, seat, "observation"))
-            owed = agent in acted and not terminated
+            owed = agent in acted and not seat.terminated[0]
             seat.reward[0] = self._amount(seat, _entry(rewards, seat, "reward") if owed else rewards.get(agent, 0))
-        self._pay_absent(rewards.keys() - acted - set(arrivals), rewards)
+        self._pay_absent(rewards.keys() - acted - arrivals, rewards)
         self._inform(present, infos)
-        if not staying:
+        if len(ending) == len(present):
             self._finish()
-        elif cast.leaving:
-            self._seat(staying)
-        return bool(cast.leaving or arrivals)
+        elif ending:
+            self._seat([agent for agent in cast.live if agent not in ending])
+        return bool(unusual)
 
 
 def _entry(values: Any, seat: Seat, what: str) -> Any:

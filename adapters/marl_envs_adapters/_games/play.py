@@ -8,6 +8,7 @@ import numpy as np
 
 from marl_envs_adapters._games.info import LeftOut
 from marl_envs_adapters._games.seats import Seat
+from marl_envs_adapters._games.spaces import flattened
 from marl_envs_adapters._games.values import Writer, checked
 
 _FLOAT = np.dtype(np.float64)
@@ -108,18 +109,22 @@ class Play(ABC):
                     seat.terminated[0], seat.truncated[0] = not cut, cut
         self.left_out.warn()
 
-    def _inform(self, seats: Iterable[Seat], infos: Mapping[Any, Any]) -> None:
-        if self._needs_info or _any_info(infos):
-            for seat in seats:
-                seat.inform(infos.get(seat.agent))
-            shared = {name: info for name, info in infos.items() if name not in self.seats}
-            if self._inform_root:
-                self._inform_root(shared)
-            else:
-                for name, info in shared.items():
-                    if not (isinstance(info, dict) and not info):
-                        self.left_out.note((str(name),), info)
-            self.left_out.count_step()
+    def _inform(self, seats: Iterable[Seat], infos: Any) -> None:
+        try:
+            if not (self._needs_info or (infos and any(infos.values()))):
+                return
+        except ValueError:  # An array, under a key that is no agent's.
+            pass
+        infos = infos or {}
+        for seat in seats:
+            seat.inform(infos.get(seat.agent))
+        shared = {name: info for name, info in infos.items() if name not in self.seats}
+        if self._inform_root:
+            self._inform_root(shared)
+        elif shared:
+            for key, value in flattened(shared).items():
+                self.left_out.note(key, value)
+        self.left_out.count_step()
 
     def _pay_absent(self, agents: Iterable[Any], rewards: Mapping[Any, Any]) -> None:
         """Pass on what is paid to those who are not playing. The core keeps it for one who has yet to join."""
@@ -130,11 +135,6 @@ class Play(ABC):
 
     @staticmethod
     def _amount(seat: Seat, reward: Any) -> float:
-        return reward if type(reward) in (int, float) else float(checked(reward, (), _FLOAT, seat.describe("reward")))
-
-
-def _any_info(infos: Mapping[Any, Any]) -> bool:
-    try:
-        return any(infos.values())
-    except ValueError:  # An array, under a key that is no agent's.
-        return True
+        if isinstance(reward, (float, int, np.floating, np.integer)):
+            return float(reward)
+        return float(checked(reward, (), _FLOAT, seat.describe("reward")))

@@ -5,8 +5,32 @@ from typing import Any
 
 from marl_envs_adapters._games.play import Play
 
+_RECORDS = ("agents", "agent_selection", "rewards", "terminations", "truncations", "infos")
+
+
+def _beneath_checks(game: Any) -> Any:
+    """Return `game` without PettingZoo's checking wrappers, which change nothing that is read through them.
+
+    Each layer that an attribute passes through costs microseconds, and a move reads six.
+    """
+    from pettingzoo.utils import wrappers
+
+    checks = (
+        wrappers.AssertOutOfBoundsWrapper,
+        wrappers.ClipOutOfBoundsWrapper,
+        wrappers.OrderEnforcingWrapper,
+        wrappers.TerminateIllegalWrapper,
+    )
+    while type(game) in checks and vars(game).keys().isdisjoint((*_RECORDS, "observe")):
+        game = game.env
+    return game
+
 
 class TurnPlay(Play):
+    def __init__(self, game: Any, *arguments: Any) -> None:
+        super().__init__(game, *arguments)
+        self._bare = _beneath_checks(game)
+
     @staticmethod
     def restart(game: Any, seed: int, options: dict[str, Any] | None) -> tuple[Any, Mapping[Any, Any]]:
         game.reset(seed=seed, **({"options": options} if options else {}))
@@ -35,7 +59,7 @@ class TurnPlay(Play):
 
     def _settle(self) -> dict[Any, Any]:
         """Take the empty turns of finished agents until someone can move, and return all that was paid meanwhile."""
-        game, cast = self.game, self.cast
+        game, cast = self._bare, self.cast
         rewards = dict(game.rewards)  # Read first: an empty turn zeroes them.
         for _ in range(2 * len(self.seats) + 1):
             terminations, truncations = game.terminations, game.truncations
@@ -46,7 +70,8 @@ class TurnPlay(Play):
             mover = cast.mover = game.agent_selection
             if mover not in cast.ended:
                 for seat in self._live:
-                    seat.observe(game.observe(seat.agent))
+                    # The check for illegal moves keeps the mover's observation, and would otherwise ask again.
+                    seat.observe((self.game if seat.agent == mover else game).observe(seat.agent))
                 self._inform(self._live, game.infos)
                 self.seats[mover].acts[0] = True
                 return rewards
@@ -55,7 +80,7 @@ class TurnPlay(Play):
                     f"{self.name} ended {mover!r} and gave it the next move, all within one move. One step cannot show "
                     "both its final and its fresh observation: let another agent move first, or do not flag it."
                 )
-            game.step(None)
+            self.game.step(None)
             for agent, reward in game.rewards.items():
                 if reward:
                     rewards[agent] = rewards.get(agent, 0) + reward
@@ -68,7 +93,7 @@ class TurnPlay(Play):
         return rewards
 
     def _take_stock(self, terminations: Mapping[Any, Any], truncations: Mapping[Any, Any]) -> None:
-        game, cast = self.game, self.cast
+        game, cast = self._bare, self.cast
         agents = cast.listed = list(game.agents)
         listed, just_ended = set(agents), set(cast.leaving)
         self._seat([*agents, *(agent for agent in cast.live if agent not in listed)])
