@@ -318,6 +318,13 @@ class EnvBase(Declared, ABC):
     def _pass_seed(self, seed: int, static_seed: bool) -> None:
         self._set_seed(seed)
 
+    def _hold(self, held: bool) -> None:
+        """Stop, or resume, the updates of running statistics anywhere inside this env, so that episodes can repeat."""
+
+    def _runner_caveat(self) -> str | None:
+        """Say how copies of this env in a runner would differ from what their author probably expects."""
+        return None
+
     def _describe(self) -> dict[str, str]:
         return {"env": self._identity(), "device type": self.device.type} | self._ledger.layout.outline()
 

@@ -67,7 +67,7 @@ class Ledger:
         result = {key: outputs[key].clone() for key in layout.observations}
         for key in layout.rewards:
             reward = outputs[key].clone()
-            result[key] = reward if before is layout.no_flags else self._paid(key, reward)
+            result[key] = reward if before is layout.no_flags else self.paid(key, reward)
         return self._publish(result, outputs)
 
     def add_ends(self, result: Leaves, raised: Flags) -> Leaves:
@@ -114,22 +114,19 @@ class Ledger:
         self.current = {key: result[key] for key in layout.current}
         return result
 
-    def follow(self, inner: "Ledger", result: Leaves) -> Leaves:
-        """Take over the step that `inner` completed, as transforms changed it. Flags that they set count as ends."""
-        layout, quiet = self.layout, inner.layout.no_flags
-        self.before, self.flags = (
-            layout.no_flags if flags is quiet else flags for flags in (inner.before, inner.flags)
-        )
-        if self.before is not layout.no_flags:
-            result |= {key: self._paid(key, result[key], warn=False) for key in layout.rewards}
-        added = {
-            key: flag & ~self.flags[key]
-            for key, flag in self._to_host(result, layout.no_flags).items()
-            if np.count_nonzero(flag) and key[-1] != "is_init"
-        }
-        if any(map(np.count_nonzero, added.values())):
-            return self.add_ends(result, added)
-        return self._publish(result, result)
+    def paid(self, key: Key, reward: Tensor, warn: bool = True) -> Tensor:
+        """Return `reward` with zeros for the entries that had ended before the last step."""
+        level = self.layout.levels[self.layout.level_of[key]]
+        if not np.count_nonzero(self.before[level.done]):
+            return reward
+        paid = where(to_device(self.before[level.done], reward.device), reward.new_zeros(()), reward)
+        if warn and not self._warned_of_payout and bool((paid.nan_to_num() != reward.nan_to_num()).any()):
+            self._warned_of_payout = True
+            warnings.warn(
+                f"The env paid {public_key(key)!r} to an entry that had already ended. Such rewards are dropped.",
+                stacklevel=2,
+            )
+        return paid
 
     def read(self, given: Leaves, stepping: bool) -> None:
         """Take the state from a caller's leaves, for an env that keeps it there."""
@@ -181,19 +178,6 @@ class Ledger:
                 raise KeyError(
                     f"_step set {public_key(key)!r}, which its done_spec does not declare. Declare it there."
                 )
-
-    def _paid(self, key: Key, reward: Tensor, warn: bool = True) -> Tensor:
-        level = self.layout.levels[self.layout.level_of[key]]
-        if not np.count_nonzero(self.before[level.done]):
-            return reward
-        paid = where(to_device(self.before[level.done], reward.device), reward.new_zeros(()), reward)
-        if warn and not self._warned_of_payout and bool((paid.nan_to_num() != reward.nan_to_num()).any()):
-            self._warned_of_payout = True
-            warnings.warn(
-                f"The env paid {public_key(key)!r} to an entry that had already ended. Such rewards are dropped.",
-                stacklevel=2,
-            )
-        return paid
 
     def _publish(self, result: Leaves, outputs: Leaves) -> Leaves:
         """Add flags and masks to `result`, and remember it. `outputs` holds any masks that the env wrote."""

@@ -85,6 +85,12 @@ class Wrapper(Compound):
     def _seed_own_stream(self, seed: int) -> None:
         self.rng.manual_seed(copy_seed(action_seed(seed), self._depth))
 
+    def _hold(self, held: bool) -> None:
+        self.base_env._hold(held)
+
+    def _runner_caveat(self) -> str | None:
+        return self.base_env._runner_caveat()
+
     def _render(self, index: int) -> np.ndarray:
         return self.base_env._render(index)
 

@@ -35,6 +35,7 @@ class Runner(Compound):
         self._identities = [profile.identity for profile in profiles]
         seeds = [profile.seed for profile in profiles if profile.seed is not None]
         self._shared_seed = len(set(seeds)) < len(seeds)
+        self._caveat = profiles[0].caveat if len(profiles) > 1 else None
 
     @abstractmethod
     def _each(self, function: Callable[[EnvBase, Any], Any], arguments: Mapping[int, Any]) -> list[Any]:
@@ -69,12 +70,18 @@ class Runner(Compound):
                 "Seed the batch instead, with set_seed() or reset(seed=).",
                 stacklevel=3,
             )
+        if self._caveat is not None:
+            caveat, self._caveat = self._caveat, None
+            warnings.warn(caveat, stacklevel=3)
         return self._reset_copies(masks, self._ledger.layout.passed_on(inputs), options)
 
     def _pass_seed(self, seed: int, static_seed: bool) -> None:
         self._shared_seed = False
         indices = range(self.batch_size[0])
         self._each(copies.seed, {i: (seed if static_seed else copy_seed(seed, i), static_seed) for i in indices})
+
+    def _hold(self, held: bool) -> None:
+        self._all(copies.hold, held)
 
     def _render(self, index: int) -> np.ndarray:
         outer, inner = divmod(index, self.batch_size[1:].numel())

@@ -27,6 +27,7 @@ class Profile:
     run_type_checks: bool
     seed: int | None
     identity: str
+    caveat: str | None
 
 
 def listed_factories(n: int, factory: Factory | Sequence[Factory]) -> list[Factory]:
@@ -56,11 +57,15 @@ def require_room(first: EnvBase, n: int) -> None:
 
 
 def profile(env: EnvBase, _: None = None) -> Profile:
-    return Profile(env._ledger.layout.specs, env.run_type_checks, env._last_seed, env._identity())
+    return Profile(env._ledger.layout.specs, env.run_type_checks, env._last_seed, env._identity(), env._runner_caveat())
 
 
 def seed(env: EnvBase, seeding: tuple[int, bool]) -> None:
     env.set_seed(*seeding)
+
+
+def hold(env: EnvBase, held: bool) -> None:
+    env._hold(held)
 
 
 def render(env: EnvBase, index: int) -> np.ndarray:

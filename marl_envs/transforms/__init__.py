@@ -4,5 +4,19 @@ from marl_envs.transforms.actions import ClipAction
 from marl_envs.transforms.base import Transform
 from marl_envs.transforms.counters import RewardSum, StepCounter
 from marl_envs.transforms.env import TransformedEnv
+from marl_envs.transforms.observations import AgentId, FrameStack, GlobalState
+from marl_envs.transforms.scaling import ObservationNorm, RewardNorm, RewardScale
 
-__all__ = ["ClipAction", "RewardSum", "StepCounter", "Transform", "TransformedEnv"]
+__all__ = [
+    "AgentId",
+    "ClipAction",
+    "FrameStack",
+    "GlobalState",
+    "ObservationNorm",
+    "RewardNorm",
+    "RewardScale",
+    "RewardSum",
+    "StepCounter",
+    "Transform",
+    "TransformedEnv",
+]

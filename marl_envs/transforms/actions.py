@@ -2,7 +2,6 @@
 
 from tensordict import TensorDictBase
 
-from marl_envs.saving import State
 from marl_envs.specs import Bounded, EnvSpecs
 from marl_envs.transforms.base import Transform
 
@@ -11,7 +10,16 @@ class ClipAction(Transform):
     """Clips each `Bounded` action to its bounds, where the env would refuse it. NaN is still refused.
 
     The action spec keeps its bounds, for policies to read, and stored actions stay unclipped, to match their log-probs.
+
+    >>> import marl_envs as me
+    >>> env = me.TransformedEnv(me.make("pettingzoo:mpe/simple", continuous_actions=True), me.ClipAction())
+    >>> td = env.rand_action(env.reset())
+    >>> td["agents", "action"] += 100
+    >>> env.step(td)["next", "done"]
+    tensor([False])
     """
+
+    _flat = True
 
     def setup(self, specs: EnvSpecs) -> None:
         self._bounds = {key: spec for key, spec in specs.action_spec.leaves().items() if isinstance(spec, Bounded)}
@@ -19,7 +27,4 @@ class ClipAction(Transform):
 
     def on_action(self, td: TensorDictBase) -> None:
         for key, spec in self._bounds.items():
-            td.set(key, td.get(key).clamp(spec.low, spec.high))
-
-    def state_dict(self) -> State:
-        return {}
+            td[key] = td[key].clamp(spec.low, spec.high)

@@ -1,64 +1,64 @@
 """The base class of transforms."""
 
 import inspect
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marl_envs.leaves import Key
+from marl_envs.leaves import Key, NestedKey, as_key, owner, to_device
 from marl_envs.saving import State, plain_copy
 from marl_envs.specs import EnvSpecs, Spec
+from marl_envs.transforms.keys import observed
+from marl_envs.transforms.scene import Scene
 
 
 class Transform:
     """One change to an env's data. Override only the hooks that you need.
 
-    Hooks assign new tensors to keys of the TensorDict that they get, and do not write into the old ones.
+    Each hook that takes a TensorDict edits it, or returns another. Its tensors are copies, so it may write to them.
 
     >>> import marl_envs as me
-    >>> class Halve(me.Transform):
-    ...     def setup(self, specs):
-    ...         self.keys = [(*group, "reward") for group in specs.groups]
+    >>> class ClipReward(me.Transform):
     ...     def on_step(self, td):
-    ...         for key in self.keys:
-    ...             td[key] = td[key] / 2
+    ...         for key in self.reward_keys:
+    ...             td[key] = td[key].clamp(-0.5, 0.5)
+    >>> env = me.TransformedEnv(me.make("pettingzoo:mpe/simple_spread", seed=0), ClipReward())
+    >>> env.rollout(5)["next", "agents", "reward"].min()
+    tensor(-0.5000)
     """
 
-    rng: torch.Generator
-    """A stream that is seeded and saved with the env."""
+    _flat = False
+    """True on a class whose hooks take plain leaves, and write into no tensor. A subclass does not inherit it."""
+
+    # Hooks.
 
     def setup(self, specs: EnvSpecs) -> None:
-        """Find keys and make state, and edit `specs` in place so that they describe the transformed env."""
+        """Make state, and edit `specs` in place so that they describe the transformed env."""
 
-    def on_action(self, td: TensorDictBase) -> None:
+    def on_action(self, td: TensorDictBase) -> TensorDictBase | None:
         """Change the actions on their way to the env. The stored actions stay the policy's."""
 
     def restart(self, masks: dict[Key, Tensor]) -> None:
-        """Forget what is under `masks` (`[*level, 1]` by level). Precedes `on_reset`, and `on_step` after a comeback."""
+        """Forget what is under `masks` (`[*level, 1]` by level). Runs before `on_reset`, and before the `on_step` of
+        a step in which the game brought an entry back."""
 
-    def on_reset(self, td: TensorDictBase, masks: dict[Key, Tensor]) -> None:
+    def on_reset(self, td: TensorDictBase, masks: dict[Key, Tensor]) -> TensorDictBase | None:
         """Change what a reset returned. Changes to envs with no mask set are dropped."""
-        self.on_observation(td)
 
-    def on_step(self, td: TensorDictBase) -> None:
+    def on_step(self, td: TensorDictBase) -> TensorDictBase | None:
         """Change what a step returned. Setting any level's flag to True ends that entry."""
-        self.on_observation(td)
 
-    def on_observation(self, td: TensorDictBase) -> None:
-        """Change the observations, after a reset and a step alike, unless `on_reset` or `on_step` is overridden."""
+    def on_observation(self, td: TensorDictBase) -> TensorDictBase | None:
+        """Change the observations. Runs after `on_reset` and after `on_step`."""
 
     def state_dict(self) -> State:
-        """Return the transform's state. By default that is every attribute, if all are tensors or plain values."""
-        fixed = (Spec, EnvSpecs, torch.device)
-        state = {
-            name: value
-            for name, value in vars(self).items()
-            if name != "rng" and not isinstance(value, fixed) and not inspect.isroutine(value)
-        }
+        """Return the transform's state. By default that is every attribute but specs and functions."""
         try:
-            copied: State = plain_copy(state, type(self).__name__)
+            copied: State = plain_copy(self.__attributes(), type(self).__name__)
         except TypeError as error:
             raise NotImplementedError(
                 f"{type(self).__name__} cannot be saved exactly: give it state_dict and load_state_dict. {error}"
@@ -67,21 +67,101 @@ class Transform:
 
     def load_state_dict(self, state: State) -> None:
         """Restore a `state_dict()`; its tensors come on the CPU."""
+        old = self.__attributes()
+        for name in old.keys() - state.keys():
+            delattr(self, name)
         for name, value in state.items():
-            setattr(self, name, _placed(value, getattr(self, name, None), self.rng.device))
+            setattr(self, name, _placed(value, old.get(name), self._given_specs.device))
 
     def __repr__(self) -> str:
-        """Name the transform and its settings. State that was saved under another description is refused."""
-        return f"{type(self).__name__}()"
+        """Name the transform and its settings: the arguments of `__init__` that it keeps under their own names."""
+        names = [name for name in inspect.signature(type(self).__init__).parameters if name in vars(self)]
+        return f"{type(self).__name__}({', '.join(f'{name}={_shown(vars(self)[name])}' for name in names)})"
+
+    # What hooks can use.
+
+    @cached_property
+    def observation_keys(self) -> list[Key]:
+        """The full key of each tensor at or under a level's `observation`, as they reach this transform."""
+        return list(observed(self._given_specs))
+
+    @cached_property
+    def reward_keys(self) -> list[Key]:
+        return list(self._given_specs.reward_spec.leaves())
+
+    @cached_property
+    def action_keys(self) -> list[Key]:
+        return list(self._given_specs.action_spec.leaves())
+
+    @property
+    def rng(self) -> torch.Generator:
+        """A stream that is seeded and saved with the env."""
+        return self._scene.rng
+
+    @property
+    def learning(self) -> bool:
+        """Whether to update what outlives an episode, such as running statistics. False in `check_env_specs`."""
+        return not self._scene.held
+
+    def present(self, key: NestedKey) -> Tensor:
+        """Mark (`[*level, 1]`) who is there at `key`'s level: not those that ended earlier, or have yet to join."""
+        return to_device(self._scene.present[self._level_of(key)].copy(), self._scene.device)
+
+    def fresh(self, key: NestedKey) -> Tensor:
+        """Mark (`[*level, 1]`) whose `key` is new: all who are present, but in a reset only those restarted."""
+        return to_device(self._scene.fresh[self._level_of(key)].copy(), self._scene.device)
+
+    # The env's side.
+
+    @cached_property
+    def _given_specs(self) -> EnvSpecs:
+        """The specs as they reach this transform. The env sets this and `_scene`."""
+        raise RuntimeError(f"This {type(self).__name__} serves no env yet. Put it in a TransformedEnv first.")
+
+    @cached_property
+    def _scene(self) -> Scene:
+        raise RuntimeError(f"This {type(self).__name__} serves no env yet: that is so only after `setup`.")
+
+    def _runner_caveat(self) -> str | None:
+        """Say why copies of this transform inside a runner would differ from one outside it, if they would."""
+        return None
+
+    def _level_of(self, key: NestedKey) -> Key:
+        levels = self._scene.levels
+        return as_key(key) if as_key(key) in levels else owner(as_key(key), levels)
+
+    def __attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not _is_fixed(value)}
+
+
+def _is_fixed(value: Any) -> bool:
+    """Say whether `value` comes from the env or the code, and so is no part of the state."""
+    if isinstance(value, dict | list | tuple):
+        return bool(value) and all(map(_is_fixed, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Spec | EnvSpecs | Scene | torch.device) or inspect.isroutine(value)
 
 
 def _placed(value: Any, old: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
         return value.to(old.device if isinstance(old, Tensor) else device, copy=True)
     if isinstance(value, dict):
-        return {
-            key: _placed(item, old.get(key) if isinstance(old, dict) else None, device) for key, item in value.items()
-        }
-    if isinstance(value, list):
-        return [_placed(item, None, device) for item in value]
+        olds = old if isinstance(old, dict) else {}
+        return {key: _placed(item, olds.get(key), device) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_placed(item, None, device) for item in value)
     return value
+
+
+def _shown(value: Any) -> str:
+    """Describe a setting in words that are the same in another process: no addresses, and sets in order."""
+    if value is None or isinstance(value, int | float | str | Spec | torch.dtype):
+        return repr(value)
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_shown(key)}: {_shown(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, set | frozenset):
+        return "{" + ", ".join(sorted(map(_shown, value))) + "}"
+    if isinstance(value, list | tuple):
+        return ("[{}]" if isinstance(value, list) else "({})").format(", ".join(map(_shown, value)))
+    if hasattr(value, "tolist") and hasattr(value, "shape"):
+        return repr(value.tolist()) if len(value.reshape(-1)) <= 16 else f"<{type(value).__name__} {list(value.shape)}>"
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"

@@ -1,0 +1,47 @@
+"""Means and variances that take in data a batch at a time."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+
+class Moments(TypedDict):
+    """In float64. While they run, `count` is `[pools, 1, 1]` and the others are `[pools, 1, features]`."""
+
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+
+
+def measured(samples: Tensor, counted: Tensor | None) -> Moments:
+    """Return the moments of `samples` `[pools, N, features]`, or of those where `counted` `[pools, N, 1]` is True."""
+    if counted is None:
+        count = samples.new_full((len(samples), 1, 1), samples.shape[1], dtype=torch.float64)
+    else:
+        count, samples = counted.sum(1, keepdim=True, dtype=torch.float64), torch.where(counted, samples, 0)
+    size = count.clamp(min=1)
+    # Two passes, the second of which mends the rounding of the first, so that the samples can stay in single precision.
+    rough = (samples.sum(1, keepdim=True) / size).to(samples.dtype)
+    errors = samples - rough if counted is None else torch.where(counted, samples - rough, 0)
+    shift = errors.sum(1, keepdim=True) / size
+    var = errors.square_().sum(1, keepdim=True) / size - shift.square()
+    return {"count": count, "mean": rough + shift, "var": var.clamp_(min=0)}
+
+
+def merged(first: Moments, second: Moments) -> Moments:
+    """Return the moments of both sets of samples together. If `second` has none, that is `first`, bit for bit."""
+    count = first["count"] + second["count"]
+    share, shift = second["count"] / count.clamp(min=1), second["mean"] - first["mean"]
+    step = share * shift
+    var = (1 - share) * (first["var"] + step * shift) + share * second["var"]
+    return {"count": count, "mean": first["mean"] + step, "var": var}
+
+
+def pooled(parts: Sequence[Moments]) -> Moments:
+    """Return the moments of all `parts` together. They have one shape."""
+    total = parts[0]
+    for part in parts[1:]:
+        total = merged(total, part)
+    return total

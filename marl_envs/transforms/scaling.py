@@ -1,0 +1,287 @@
+"""Transforms that bring observations and rewards to a scale that networks learn from."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marl_envs.leaves import Key, NestedKey, as_key, public_key, to_device, where
+from marl_envs.specs import Bounded, EnvSpecs, Leaf, Unbounded
+from marl_envs.transforms.base import Transform
+from marl_envs.transforms.keys import Keys, chosen, listed, observed, without_masks
+from marl_envs.transforms.moments import Moments, measured, merged, pooled
+
+Statistics = Mapping[Any, Mapping[str, Any]]
+
+_EPSILON = 1e-8
+
+
+class RunningNorm(Transform):
+    """Keeps a mean and a variance for each feature of some keys, over the entries that are present."""
+
+    def __init__(
+        self,
+        keys: Keys,
+        clip: float | None,
+        per_env: bool,
+        frozen: bool,
+        statistics: Statistics | Sequence[Statistics] | None,
+    ) -> None:
+        if clip is not None and not clip > 0:
+            raise ValueError(f"clip must be above 0, or None for no clipping; got {clip}.")
+        self.keys, self.clip = listed(keys), None if clip is None else float(clip)
+        self.per_env, self.frozen = bool(per_env), bool(frozen)
+        self._initial = statistics
+        self._moments: dict[Key, Moments] = {}
+
+    def statistics(self) -> dict[NestedKey, Moments]:
+        """Return each key's `count`, `mean` and `var`, on the CPU. They fit an env of any batch size."""
+        if not self._moments:
+            raise RuntimeError(f"This {type(self).__name__} serves no env yet. Put it in a TransformedEnv first.")
+        found = {}
+        for key, running in self._moments.items():
+            rows = zip(*(running[name].to("cpu", copy=True) for name in ("count", "mean", "var")), strict=True)
+            total = pooled([Moments(count=count, mean=mean, var=var) for count, mean, var in rows])
+            mean, var = (part.reshape(self._features[key]).clone() for part in (total["mean"], total["var"]))
+            found[public_key(key)] = Moments(count=total["count"].reshape(()).clone(), mean=mean, var=var)
+        return found
+
+    def load_statistics(self, statistics: Statistics | Sequence[Statistics]) -> None:
+        """Take over the `statistics()` of another transform, or pool those of a list. They count from the next step."""
+        parts = [statistics] if isinstance(statistics, Mapping) else list(statistics)
+        if not parts or not all(isinstance(part, Mapping) for part in parts):
+            raise TypeError(f"Expected what statistics() returns, or a list of that; got {type(statistics).__name__}.")
+        device, read = self._given_specs.device, [self._read(part) for part in parts]
+        for key, old in self._moments.items():
+            new = pooled([part[key] for part in read])
+            self._moments[key] = Moments(
+                count=new["count"].to(device).expand_as(old["count"]).clone(),
+                mean=new["mean"].to(device).expand_as(old["mean"]).clone(),
+                var=new["var"].to(device).expand_as(old["var"]).clone(),
+            )
+        self._informed = True
+
+    def _start(self, specs: EnvSpecs, tracked: dict[Key, Leaf]) -> None:
+        """Start the statistics of the `tracked` keys at mean 0 and variance 1, with no weight."""
+        self._levels = {key: specs.level_of(key) for key in tracked}
+        self._features = {key: spec.shape[len(specs.levels[self._levels[key]]) :] for key, spec in tracked.items()}
+        self._pools = specs.batch_size.numel() if self.per_env else 1
+        self._moments = {}
+        for key, shape in self._features.items():
+            mean = torch.zeros(self._pools, 1, shape.numel(), dtype=torch.float64, device=specs.device)
+            self._moments[key] = Moments(count=mean.new_zeros(self._pools, 1, 1), mean=mean, var=mean + 1)
+        self._informed = False
+        if self._initial is not None:
+            self.load_statistics(self._initial)
+        self._initial = None
+
+    def _read(self, statistics: Statistics) -> dict[Key, Moments]:
+        given = {as_key(key): value for key, value in statistics.items()}
+        if given.keys() != self._moments.keys():
+            raise ValueError(
+                f"These statistics are of {[*map(public_key, given)]}, but this {type(self).__name__} works on "
+                f"{[*map(public_key, self._moments)]}."
+            )
+        read = {}
+        for key, shape in self._features.items():
+            count, mean, var = (
+                torch.as_tensor(given[key][name], dtype=torch.float64) for name in ("count", "mean", "var")
+            )
+            if count.ndim or mean.shape != shape or var.shape != shape:
+                raise ValueError(
+                    f"The statistics of {public_key(key)!r} need one count, and a mean and var of shape {list(shape)}; "
+                    f"got {list(count.shape)}, {list(mean.shape)} and {list(var.shape)}."
+                )
+            if not bool(count >= 0 and (mean + var + count).isfinite().all() and (var >= 0).all()):
+                raise ValueError(
+                    f"The statistics of {public_key(key)!r} must be finite, with no negative count or var."
+                )
+            read[key] = Moments(count=count, mean=mean.flatten(), var=var.flatten())
+        return read
+
+    def _rows(self, key: Key, value: Tensor) -> Tensor:
+        """Return `value` as `[pools, N, features]`, in a floating-point type that holds it exactly."""
+        single = value.dtype == torch.float32 or value.dtype.itemsize <= 2
+        return value.reshape(self._pools, -1, self._features[key].numel()).to(
+            torch.float32 if single else torch.float64
+        )
+
+    def _take_in(self, key: Key, rows: Tensor) -> Moments:
+        """Count those of `rows` that are new, unless frozen, and return the statistics of `key`."""
+        if not self.learning:
+            return self._moments[key]
+        if self.frozen and not self._informed:
+            raise RuntimeError(
+                f"This {type(self).__name__} is frozen but has no statistics. Pass those of the training env as "
+                "`statistics=`, or call load_statistics()."
+            )
+        fresh = self._scene.fresh[self._levels[key]]
+        if not self.frozen and (count := np.count_nonzero(fresh)):
+            counted = None if count == fresh.size else to_device(fresh.reshape(self._pools, -1, 1), rows.device)
+            batch = measured(rows.detach(), counted)
+            if not math.isfinite(batch["var"].sum()):
+                raise ValueError(
+                    f"{public_key(key)!r} is NaN, infinite or too large to square, which would spoil the statistics of "
+                    f"{type(self).__name__} for good. They are unchanged. Mend it in a transform that comes earlier."
+                )
+            self._moments[key], self._informed = merged(self._moments[key], batch), True
+        return self._moments[key]
+
+    def _standardised(self, rows: Tensor, moments: Moments) -> Tensor:
+        scaled = rows / (moments["var"] + _EPSILON).sqrt().to(rows.dtype)
+        return scaled if self.clip is None else scaled.clamp(-self.clip, self.clip)
+
+    def _scaled_spec(self, spec: Leaf) -> Leaf:
+        dtype = torch.float64 if spec.dtype == torch.float64 else torch.float32
+        if self.clip is None:
+            return Unbounded(spec.shape, dtype)
+        return Bounded(-self.clip, self.clip, spec.shape, dtype)
+
+    def _runner_caveat(self) -> str | None:
+        if self.per_env or self.frozen:
+            return None
+        return (
+            f"Inside a runner, each copy of {type(self).__name__} keeps statistics of its own. To share them, put the "
+            "TransformedEnv around the runner; to keep them apart, pass per_env=True."
+        )
+
+
+class ObservationNorm(RunningNorm):
+    """Shifts and scales each feature of the observations and the `state` by its running mean and standard deviation.
+
+    The agents of a group share their statistics. Each observation counts once; an absent agent does not count, and
+    shows zeros. Integers come out as float32, and discrete specs are left alone.
+
+    Args:
+        keys: the groups or keys to normalise, if not all of them.
+        clip: the bound on the result, or None.
+        per_env: whether each env of the batch has statistics of its own, as copies inside a runner do.
+        frozen: whether the statistics stay as they are. It is an attribute, and can be set at any time.
+        statistics: what to start from: the `statistics()` of another, or a list of them to pool.
+
+    >>> import marl_envs as me
+    >>> norm = me.ObservationNorm()
+    >>> _ = me.TransformedEnv(me.make("pettingzoo:mpe/simple_spread", num_envs=2), norm).rollout(4)
+    >>> norm.statistics()["agents", "observation"]["count"].item()  # 2 envs, 3 agents, 5 observations
+    30.0
+    >>> for_evaluation = me.ObservationNorm(statistics=norm.statistics(), frozen=True)
+    """
+
+    _flat = True
+
+    def __init__(
+        self,
+        keys: Keys = None,
+        *,
+        clip: float | None = 10.0,
+        per_env: bool = False,
+        frozen: bool = False,
+        statistics: Statistics | Sequence[Statistics] | None = None,
+    ) -> None:
+        super().__init__(keys, clip, per_env, frozen, statistics)
+
+    def setup(self, specs: EnvSpecs) -> None:
+        allowed: dict[Key, Leaf] = {
+            key: spec for key, spec in without_masks(specs).items() if isinstance(spec, Bounded | Unbounded)
+        }
+        usual = {key: spec for key, spec in observed(specs, ("observation", "state")).items() if key in allowed}
+        tracked = chosen(specs, self.keys, usual, allowed, self)
+        self._start(specs, tracked)
+        for key, spec in tracked.items():
+            specs.observation_spec[key] = self._scaled_spec(spec)
+
+    def on_observation(self, td: TensorDictBase) -> None:
+        for key, level in self._levels.items():
+            value = td[key]
+            rows = self._rows(key, value)
+            moments = self._take_in(key, rows)
+            scaled = self._standardised(rows - moments["mean"].to(rows.dtype), moments).reshape(value.shape)
+            td[key] = self._scene.blanked(level, scaled if value.dtype == torch.float64 else scaled.float())
+
+
+class RewardNorm(RunningNorm):
+    """Divides rewards by the running standard deviation of the discounted return, as PPO's reward scaling does.
+
+    The mean is not subtracted, as that would change what the best policy is. A return is discounted by `gamma` once for
+    each move of its agent. The other arguments are those of `ObservationNorm`.
+
+    >>> import marl_envs as me
+    >>> env = me.TransformedEnv(me.make("gym:CartPole-v1"), me.RewardNorm(gamma=1.0))
+    >>> env.rollout(2)["next", "reward"][-1]  # The returns so far are 1 and 2.
+    tensor([2.])
+    """
+
+    _flat = True
+
+    def __init__(
+        self,
+        gamma: float = 0.99,
+        keys: Keys = None,
+        *,
+        clip: float | None = 10.0,
+        per_env: bool = False,
+        frozen: bool = False,
+        statistics: Statistics | Sequence[Statistics] | None = None,
+    ) -> None:
+        if not 0 <= gamma <= 1:
+            raise ValueError(f"gamma must be from 0 to 1, got {gamma}.")
+        super().__init__(keys, clip, per_env, frozen, statistics)
+        self.gamma = float(gamma)
+
+    def setup(self, specs: EnvSpecs) -> None:
+        tracked = _rewards(specs, self.keys, self)
+        self._start(specs, tracked)
+        self._returns = {key: spec.zero() for key, spec in tracked.items()}
+        for key, spec in tracked.items():
+            specs.reward_spec[key] = self._scaled_spec(spec)
+
+    def restart(self, masks: dict[Key, Tensor]) -> None:
+        for key, total in self._returns.items():
+            self._returns[key] = where(masks[self._levels[key]], total.new_zeros(()), total)
+
+    def on_step(self, td: TensorDictBase) -> None:
+        for key, level in self._levels.items():
+            reward, total = td[key], self._returns[key]
+            total = self._scene.choose(self._scene.acted[level], self.gamma * total, total) + reward.detach()
+            self._returns[key] = total
+            moments = self._take_in(key, self._rows(key, total))
+            td[key] = self._standardised(self._rows(key, reward), moments).reshape(reward.shape)
+
+
+class RewardScale(Transform):
+    """Multiplies rewards by `scale`: all of them, or those of the groups or keys in `keys`.
+
+    >>> import marl_envs as me
+    >>> me.TransformedEnv(me.make("gym:CartPole-v1"), me.RewardScale(0.25)).rollout(1)["next", "reward"]
+    tensor([[0.2500]])
+    """
+
+    _flat = True
+
+    def __init__(self, scale: float, keys: Keys = None) -> None:
+        if not math.isfinite(scale):
+            raise ValueError(f"scale must be finite, got {scale}.")
+        self.scale, self.keys = float(scale), listed(keys)
+
+    def setup(self, specs: EnvSpecs) -> None:
+        rewards = _rewards(specs, self.keys, self)
+        self._scaled = list(rewards)
+        for key, spec in rewards.items():
+            specs.reward_spec[key] = Unbounded(spec.shape, spec.dtype)  # `scale` may change during a run.
+
+    def on_step(self, td: TensorDictBase) -> None:
+        for key in self._scaled:
+            td[key] = td[key] * self.scale
+
+
+def _rewards(specs: EnvSpecs, keys: list[NestedKey] | None, user: Transform) -> dict[Key, Leaf]:
+    every = specs.reward_spec.leaves()
+    rewards = chosen(specs, keys, every, every, user)
+    for key, spec in rewards.items():
+        if spec.dtype not in (torch.float32, torch.float64):
+            raise TypeError(f"{type(user).__name__} needs float32 rewards, but {public_key(key)!r} is {spec.dtype}.")
+    return rewards
