@@ -1,6 +1,8 @@
 """The storage that a collector writes its steps into."""
 
 import warnings
+import weakref
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,12 +18,16 @@ _NO_NUMPY_TYPE = (torch.bfloat16,)
 
 
 class Tape:
-    """One batch in the making: for each key, a zeroed tensor `[*B, T, ...]` that is new for every batch."""
+    """One batch in the making: for each key, a tensor `[*B, T, ...]` that no other batch shares.
+
+    The keys that are expected first must be written on every step. Later ones are zeros where they are not.
+    """
 
     def __init__(self, batch_size: torch.Size, length: int, device: torch.device) -> None:
         self.batch_size, self.length, self.device = batch_size, length, device
         self.forms: dict[Key, Form] = {}
         """The shape and dtype of each key in one step."""
+        self._spares: dict[Key, deque[np.ndarray]] = {}
         self._stored: Leaves = {}
         self._rows: tuple[dict[Key, Any], dict[Key, Any]] = ({}, {})
 
@@ -30,6 +36,8 @@ class Tape:
         wanted = self.forms | {key: form for key, form in forms if key not in self.forms}
         size = self.length * sum(shape.numel() * dtype.itemsize for shape, dtype in wanted.values())
         require_memory(size, f"A batch of {self.length * self.batch_size.numel():,} frames", self.device)
+        if not self.forms:
+            self._spares = {key: deque(maxlen=1) for key, (_, dtype) in wanted.items() if dtype is not torch.bool}
         self.forms = wanted
         if self._stored:
             self.begin()
@@ -43,9 +51,8 @@ class Tape:
             size = (*shape[:ndim], self.length, *shape[ndim:])
             rows: Any
             if self.device.type == "cpu" and dtype not in _NO_NUMPY_TYPE:
-                # NumPy's zeros are lazy and use huge pages, and it writes small rows several times faster than torch.
-                array = np.zeros(size, torch.empty(0, dtype=dtype).numpy().dtype)
-                self._stored[key], rows = torch.from_numpy(array), np.moveaxis(array, ndim, 0)
+                self._stored[key], array = self._on_host(key, size, dtype)
+                rows = np.moveaxis(array, ndim, 0)
             else:
                 self._stored[key] = torch.zeros(size, dtype=dtype, device=self.device)
                 rows = self._stored[key].movedim(ndim, 0)
@@ -80,6 +87,16 @@ class Tape:
         """Hand over the batch."""
         stored, self._stored, self._rows = self._stored, {}, ({}, {})
         return stored
+
+    def _on_host(self, key: Key, size: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, np.ndarray]:
+        """Return a tensor and its array, through which small rows are written several times faster."""
+        spares = self._spares.get(key)
+        array = spares.pop() if spares else np.zeros(size, torch.empty(0, dtype=dtype).numpy().dtype)
+        lent = array.view()
+        if spares is not None:
+            # Fresh pages cost more than the copy into them, so take the array back when no tensor uses it any more.
+            weakref.finalize(lent, spares.append, array).atexit = False
+        return torch.from_numpy(lent), array
 
     def _add_new_keys(self, now: Leaves, after: Leaves, expected: bool) -> None:
         written = now | {("next", *key): value for key, value in after.items()}

@@ -1,7 +1,9 @@
 """An env's place in its episodes: its current observation and flags."""
 
+import operator
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -92,11 +94,11 @@ class Ledger:
             result = {key: outputs[key].clone() for key in keys}
         else:
             old = self.snapshot()
-            rows = tuple(to_device(index, layout.device) for index in np.nonzero(touched[..., 0]))
+            rows = np.nonzero(touched[..., 0])
             result = {key: _overlaid(old[key], outputs[key], rows) for key in keys}
             for group, key in layout.masks.items():
                 if key not in result:
-                    result[key] = old[key] | to_device(layout.levels[group].spread(touched)[..., 0], layout.device)
+                    result[key] = _combined(operator.or_, old[key], layout.levels[group].spread(touched)[..., 0])
         self.flags = restarted(layout.levels, self.flags, masks)
         self._set_started(self.started | masks[()])
         return self._publish(result, result)
@@ -189,12 +191,12 @@ class Ledger:
             if key not in outputs:
                 result[key] = to_device(~done[..., 0], device)
             elif np.count_nonzero(done):
-                result[key] = outputs[key] & to_device(~done[..., 0], device)
+                result[key] = _combined(operator.and_, outputs[key], ~done[..., 0])
             elif key not in result:
                 result[key] = outputs[key].clone()
         for key in layout.action_masks.values():
             if (mask := layout.masks.get(layout.level_of[key])) is not None:
-                result[key] = where(result[mask][..., None], result[key], result[key].new_ones(()))
+                result[key] = _open_where_idle(result[key], result[mask])
         self.current = {key: result[key] for key in layout.current}
         return result
 
@@ -209,8 +211,31 @@ class Ledger:
         return {key: part.numpy().reshape(leaves[key].shape) for key, part in zip(present, parts, strict=True)}
 
 
-def _overlaid(old: Tensor, new: Tensor, rows: tuple[Tensor, ...]) -> Tensor:
-    if old.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch has no indexed write for these.
-        signed = {2: torch.int16, 4: torch.int32, 8: torch.int64}[old.dtype.itemsize]
-        return _overlaid(old.view(signed), new.view(signed), rows).view(old.dtype)
-    return old.index_put(rows, new[rows])
+# On the CPU these three go through NumPy, which takes a fraction of torch's time on small tensors.
+
+
+def _overlaid(old: Tensor, new: Tensor, rows: tuple[np.ndarray, ...]) -> Tensor:
+    if old.is_cpu and not (old.requires_grad or new.requires_grad or old.dtype is torch.bfloat16):
+        merged = old.numpy().copy()
+        merged[rows] = new.numpy()[rows]
+        return torch.from_numpy(merged)
+    index = tuple(to_device(row, old.device) for row in rows)
+    return old.index_put(index, new[index])
+
+
+def _combined(combine: Callable[[Any, Any], Any], mask: Tensor, other: np.ndarray) -> Tensor:
+    combined: Tensor
+    if mask.is_cpu:
+        combined = torch.from_numpy(combine(mask.numpy(), other))
+    else:
+        combined = combine(mask, to_device(other, mask.device))
+    return combined
+
+
+def _open_where_idle(legal: Tensor, acting: Tensor) -> Tensor:
+    """Return an action mask that is all True for agents that do not act."""
+    if not legal.is_cpu:
+        return where(acting[..., None], legal, legal.new_ones(()))
+    opened = legal.numpy().copy()
+    opened[~acting.numpy()] = True
+    return torch.from_numpy(opened)

@@ -149,6 +149,14 @@ def test_a_key_that_changes_shape_is_refused():
         next(me.Collector(Arena(), lambda td: idle(td).set("value", torch.ones(next(sizes))), frames_per_batch=2))
 
 
+def test_memory_is_used_again_only_once_every_view_of_it_is_gone():
+    collector = me.Collector(Arena(lives=(99,), limit=99), frames_per_batch=2)
+    kept = [next(collector)["agents", "observation"][1:].numpy(), next(collector)["agents", "observation"][1]]
+    later = [next(collector)["agents", "observation"].flatten().tolist() for _ in range(3)]
+    assert later == [[4, 5], [6, 7], [8, 9]]
+    assert [each.item() for each in kept] == [1, 3]
+
+
 def test_a_delivered_batch_is_not_held_and_only_a_built_env_is_closed():
     env = Arena()
     with me.Collector(env, frames_per_batch=2) as given, me.Collector(Arena, frames_per_batch=2) as building:
