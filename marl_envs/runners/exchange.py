@@ -10,6 +10,7 @@ from marl_envs.envs.layout import Layout
 from marl_envs.envs.rows import Arrays
 from marl_envs.leaves import Key, Leaves, to_host
 from marl_envs.memory import require_memory
+from marl_envs.runners.recycling import LARGE, Recycler
 from marl_envs.workers import SharedTensors
 
 # NumPy has no bfloat16, so its bits travel as integers.
@@ -52,6 +53,8 @@ class Exchange:
         """Whether the worker reset something after its step, whose results are then in `final`."""
         self.final = part("final")
         self._device = layout.device
+        self._large = {key: array for key, array in self.latest.items() if array.nbytes >= LARGE}
+        self._recycler = Recycler()
         specs = layout.inputs | layout.results
         self._disguised = {key: spec.dtype for key, spec in specs.items() if spec.dtype in _STAND_INS}
 
@@ -61,10 +64,14 @@ class Exchange:
 
     def read(self, pieces: Sequence[Mapping[Key, np.ndarray]], keys: Iterable[Key]) -> Leaves:
         """Return new tensors, each joined from its `pieces` along the first dimension."""
-        if len(pieces) == 1:
-            leaves = {key: torch.from_numpy(pieces[0][key].copy()) for key in keys}
-        else:
-            leaves = {key: torch.from_numpy(np.concatenate([piece[key] for piece in pieces])) for key in keys}
+        leaves = {}
+        for key in keys:
+            if (like := self._large.get(key)) is not None:
+                room = self._recycler.empty(key, like.shape, like.dtype)
+                array = np.concatenate([piece[key] for piece in pieces], out=room)
+            else:
+                array = pieces[0][key].copy() if len(pieces) == 1 else np.concatenate([each[key] for each in pieces])
+            leaves[key] = torch.from_numpy(array)
         for key in self._disguised.keys() & leaves.keys():
             leaves[key] = leaves[key].view(self._disguised[key])
         if self._device.type != "cpu":

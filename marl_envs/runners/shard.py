@@ -35,7 +35,7 @@ class _Copies(SerialEnv):
     def __init__(self, factories: Sequence[copies.Factory], first_index: int) -> None:
         self._first_index, self._progress = first_index, progress()
         super().__init__(len(factories), factories)
-        self._shared_seed = False  # The parent sees all the seeds, and warns.
+        self._shared_seed, self._caveat = False, None  # The parent sees the whole batch, and gives these warnings.
 
     def _use_rows(self, allocate: Allocate | None = None) -> None:
         if allocate is not None:  # Wait for the shared memory, and for word that the whole batch takes the row path.

@@ -195,6 +195,33 @@ def test_state_goes_between_any_runners_in_mid_episode(factories):
             )
 
 
+class Film(me.RowEnv):
+    """Shows a large picture filled with its clock."""
+
+    def __init__(self, length):
+        super().__init__()
+        self.observation_spec, self.done_spec = me.Unbounded((2**19,), torch.uint8), me.Binary((1,))
+        self.length = length
+
+    def _reset_row(self, masks):
+        self.outputs["observation",].fill(1)
+
+    def _step_row(self):
+        self.outputs["observation",] += 1
+        self.outputs["done",][0] = self.outputs["observation",][0] == self.length
+
+
+def test_large_observations_reuse_memory_only_once_it_is_dropped():
+    factories = [lambda length=length: Film(length) for length in (3, 4, 9)]
+    serial = me.SerialEnv(3, factories)
+    with me.ParallelEnv(3, factories, 2) as env:
+        assert_same(collect(env, 6), collect(serial, 6))
+        # The play loop shows a policy the runner's own tensors. Views of them must keep their values.
+        kept = []
+        env.rollout(6, lambda td: kept.append(td["observation"][:, :1].numpy()), break_when_any_done=False)
+    assert [frame[:, 0].tolist() for frame in kept] == [[1 + t % 2, 1 + t % 3, 1 + t] for t in range(6)]
+
+
 def test_unseeded_copies_differ_and_a_seed_fixed_by_the_factory_warns_once():
     with me.ParallelEnv(4, lambda: RowArena(noise=1), 2) as env:
         assert env.reset()["agents", "observation"].unique().numel() == 8
