@@ -3,12 +3,15 @@
 import contextlib
 import secrets
 import warnings
+import weakref
 from collections.abc import Iterator
 
 from marl_envs.collectors.collector import envs_in_play
 from marl_envs.envs import EnvBase
 from marl_envs.envs.wrapper import Wrapper
 from marl_envs.seeds import copy_seed, next_seed
+
+_loans: "weakref.WeakKeyDictionary[EnvBase, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -28,28 +31,37 @@ def borrowed(env: EnvBase) -> Iterator[int]:
                 "Evaluate in a second env, or pass a function that builds one."
             ) from error
         state = None
-    own_seed, count = env._last_seed, vars(env).get("_evaluations", 0)
-    if own_seed is None:
-        own_seed = secrets.randbits(32)
-    seed = copy_seed(next_seed(own_seed), count) if count else own_seed
+    seed = _spare_seed(env)
     marks = [(layer._ledger.current, layer._last_seed) for layer in layers]
     followed = [(layer, layer._base_current) for layer in layers if isinstance(layer, Wrapper)]
+    env._hold(True)  # Running statistics would otherwise drift from the first episode to the last.
     try:
         yield seed
     finally:
+        with contextlib.suppress(Exception):  # An env that has broken down says so on its next use.
+            env._hold(False)
         if state is not None and _loaded(env, state):
             # Collectors and wrappers tell by the identity of these dicts that nobody else has stepped their env.
             for layer, mark in zip(layers, marks, strict=True):
                 layer._ledger.current, layer._last_seed = mark
             for wrapper, current in followed:
                 wrapper._base_current = current
-            vars(env)["_evaluations"] = count + 1
         else:
             for layer in layers:
                 layer._ledger.fail()
             # Runs that share an evaluation seed must not go on to share their training episodes.
-            with contextlib.suppress(Exception):  # An env that has broken down says so on its next use.
+            with contextlib.suppress(Exception):
                 env.set_seed(next_seed(seed))
+
+
+def _spare_seed(env: EnvBase) -> int:
+    """Count the loans of `env`, since its own generators come back unmoved and would repeat the same episodes."""
+    if (seed := env._last_seed) is None:
+        return secrets.randbits(32)
+    counted_for, count = _loans.get(env, (seed, 0))
+    count = count if counted_for == seed else 0
+    _loans[env] = seed, count + 1
+    return copy_seed(next_seed(seed), count) if count else seed
 
 
 def _loaded(env: EnvBase, state: dict[str, object]) -> bool:

@@ -16,16 +16,18 @@ from marl_envs.saving import State
 
 
 class PolicyParts:
-    """The modules, free parameters and generators that a policy refers to, by name. An env is no part of a policy."""
+    """The modules, free parameters and generators that a policy refers to, by name."""
 
     def __init__(self, policy: Policy | None) -> None:
-        parts = reachable(policy, skip=(EnvBase, NotPartOfAPolicy))
+        parts = reachable(policy, opaque=(EnvBase, NotPartOfAPolicy))
         modules = {name: part for name, part in parts.items() if isinstance(part, Module)}
         inner = {id(part) for module in modules.values() for part in (*module.children(), *module.parameters(False))}
         outer = {name: part for name, part in parts.items() if id(part) not in inner}
         self.modules: dict[str, Module] = {name: modules[name] for name in outer if name in modules}
         self.parameters: dict[str, Tensor] = {name: part for name, part in outer.items() if _is_parameter(part)}
         self.generators = {name: part for name, part in outer.items() if is_generator(part) and not is_global(part)}
+        # All that a policy can take from an env is `rand_action`.
+        self.generators |= {name: part._action_rng for name, part in outer.items() if isinstance(part, EnvBase)}
 
     def weights(self) -> dict[str, Any]:
         """Return the parameters and buffers themselves, not copies."""

@@ -29,21 +29,20 @@ def generator_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, random.Random):
-        version, words, spare = generator.getstate()
-        return version, torch.from_numpy(np.array(words, np.int64)), spare
+        return generator.getstate()
     legacy = isinstance(generator, np.random.RandomState)
-    return _as_tensors(generator.get_state(legacy=False) if legacy else generator.bit_generator.state)
+    return _with_lists(generator.get_state(legacy=False) if legacy else generator.bit_generator.state)
 
 
 def set_generator_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(state.cpu())
     elif isinstance(generator, random.Random):
-        generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
+        generator.setstate(state)
     elif isinstance(generator, np.random.RandomState):
-        generator.set_state(_as_arrays(state))
+        generator.set_state(state)
     else:
-        generator.bit_generator.state = _as_arrays(state)
+        generator.bit_generator.state = state
 
 
 def seed_generator(generator: Any, seed: int, name: str) -> None:
@@ -98,13 +97,7 @@ def _global_generators() -> dict[str, Any]:
     return host | {f"cuda:{index}": generator for index, generator in enumerate(torch.cuda.default_generators)}
 
 
-def _as_tensors(state: Any) -> Any:
+def _with_lists(state: Any) -> Any:
     if isinstance(state, dict):
-        return {name: _as_tensors(value) for name, value in state.items()}
-    return torch.from_numpy(state) if isinstance(state, np.ndarray) else state
-
-
-def _as_arrays(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {name: _as_arrays(value) for name, value in state.items()}
-    return state.numpy() if isinstance(state, torch.Tensor) else state
+        return {name: _with_lists(value) for name, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state

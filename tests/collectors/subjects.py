@@ -69,6 +69,18 @@ class Stamp(nn.Module):
             parameter.data.fill_(value)
 
 
+IMPORTED = Stamp()
+
+
+def imported_policy(td):
+    return IMPORTED(td)
+
+
+def slow_policy(td):
+    time.sleep(0.1)
+    return td.set(("agents", "action"), torch.zeros(td["agents"].shape, dtype=torch.int64))
+
+
 class Lstm(nn.Module):
     """A recurrent policy for Pendulum that declares nothing."""
 

@@ -4,7 +4,7 @@ from tensordict import TensorDict
 
 import marl_envs as me
 from marl_envs_adapters import PettingZooEnv
-from tests.collectors.subjects import Hookless, arena, dreamer, global_draws, spread
+from tests.collectors.subjects import Hookless, Unreliable, arena, dreamer, global_draws, spread
 from tests.games import ScriptedGame
 from tests.scripted import Arena, RowArena, assert_same
 
@@ -174,3 +174,21 @@ def test_only_an_env_that_evaluate_built_is_closed():
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         me.evaluate(**{"env": arena(), **options})
+
+
+def test_running_statistics_stand_still_and_move_on_afterwards():
+    def watching(td):
+        seen.append(td["agents", "observation"].flatten().tolist())
+        return env.rand_action(td)
+
+    seen, env, twin = [], *(me.TransformedEnv(Arena((1,), lives=(99,)), me.ObservationNorm()) for _ in range(2))
+    env.rollout(3), twin.rollout(3)
+    me.evaluate(env, watching, 2)
+    assert seen[:4] == seen[4:]
+    assert env.rollout(4)["agents", "observation"].equal(twin.rollout(4)["agents", "observation"])
+
+
+def test_an_episode_that_is_lost_with_its_worker_is_played_again(tmp_path):
+    env = me.ParallelEnv(1, lambda: Unreliable("die", 7, tmp_path / "flag"), restart=True)
+    with env, pytest.warns(RuntimeWarning, match="being restarted"):
+        assert me.evaluate(env, None, 6)["length"].tolist() == [5] * 6
