@@ -1,8 +1,6 @@
 """The storage that a collector writes its steps into."""
 
 import warnings
-import weakref
-from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +10,7 @@ from torch import Tensor
 
 from marl_envs.leaves import Key, Leaves, public_key, to_host
 from marl_envs.memory import require_memory
+from marl_envs.runners.recycling import Recycler
 
 Form = tuple[torch.Size, torch.dtype]
 _NO_NUMPY_TYPE = (torch.bfloat16,)
@@ -27,7 +26,8 @@ class Tape:
         self.batch_size, self.length, self.device = batch_size, length, device
         self.forms: dict[Key, Form] = {}
         """The shape and dtype of each key in one step."""
-        self._spares: dict[Key, deque[np.ndarray]] = {}
+        self._recycler = Recycler()
+        self._overwritten: set[Key] = set()
         self._stored: Leaves = {}
         self._rows: tuple[dict[Key, Any], dict[Key, Any]] = ({}, {})
 
@@ -37,7 +37,7 @@ class Tape:
         size = self.length * sum(shape.numel() * dtype.itemsize for shape, dtype in wanted.values())
         require_memory(size, f"A batch of {self.length * self.batch_size.numel():,} frames", self.device)
         if not self.forms:
-            self._spares = {key: deque(maxlen=1) for key, (_, dtype) in wanted.items() if dtype is not torch.bool}
+            self._overwritten = {key for key, (_, dtype) in wanted.items() if dtype is not torch.bool}
         self.forms = wanted
         if self._stored:
             self.begin()
@@ -51,8 +51,10 @@ class Tape:
             size = (*shape[:ndim], self.length, *shape[ndim:])
             rows: Any
             if self.device.type == "cpu" and dtype not in _NO_NUMPY_TYPE:
-                self._stored[key], array = self._on_host(key, size, dtype)
-                rows = np.moveaxis(array, ndim, 0)
+                # NumPy writes small rows several times faster than torch.
+                kind = torch.empty(0, dtype=dtype).numpy().dtype
+                array = self._recycler.empty(key, size, kind) if key in self._overwritten else np.zeros(size, kind)
+                self._stored[key], rows = torch.from_numpy(array), np.moveaxis(array, ndim, 0)
             else:
                 self._stored[key] = torch.zeros(size, dtype=dtype, device=self.device)
                 rows = self._stored[key].movedim(ndim, 0)
@@ -87,16 +89,6 @@ class Tape:
         """Hand over the batch."""
         stored, self._stored, self._rows = self._stored, {}, ({}, {})
         return stored
-
-    def _on_host(self, key: Key, size: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, np.ndarray]:
-        """Return a tensor and its array, through which small rows are written several times faster."""
-        spares = self._spares.get(key)
-        array = spares.pop() if spares else np.zeros(size, torch.empty(0, dtype=dtype).numpy().dtype)
-        lent = array.view()
-        if spares is not None:
-            # Fresh pages cost more than the copy into them, so take the array back when no tensor uses it any more.
-            weakref.finalize(lent, spares.append, array).atexit = False
-        return torch.from_numpy(lent), array
 
     def _add_new_keys(self, now: Leaves, after: Leaves, expected: bool) -> None:
         written = now | {("next", *key): value for key, value in after.items()}
