@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import torchrl.envs
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_leaf_nontensor
 from torch import Tensor
 
 import marl_envs as me
@@ -15,7 +15,7 @@ from marl_envs_adapters.bridges._limits import RespawnGuard
 
 
 class TorchRLEnv(torchrl.envs.EnvBase):
-    """Hands TorchRL's two hooks on to `marl_env`."""
+    """Presents `marl_env` to TorchRL."""
 
     def __init__(self, env: me.EnvBase) -> None:
         specs = env.specs
@@ -39,6 +39,9 @@ class TorchRLEnv(torchrl.envs.EnvBase):
         # TorchRL's transforms may have changed the observations, so the env gets them only if they are its state.
         state = [] if env.batch_locked else list(specs.reset_spec.leaves())
         self._input_keys = [*specs.input_spec.leaves(), *state]
+        self._takes_actions_alone = not state and not self._extra_keys
+        self._result_keys = [*specs.reset_spec.leaves(), *specs.reward_spec.leaves()]
+        self._uncarried_keys = ["next", *self._result_keys, *env.reset_keys]
 
     def _reset(self, tensordict: TensorDictBase | None, **options: Any) -> TensorDictBase:
         if tensordict is None:
@@ -54,9 +57,34 @@ class TorchRLEnv(torchrl.envs.EnvBase):
                 "batch steps as one. Pass break_when_any_done=False, or evaluate with marl_envs.evaluate."
             )
         results = self.marl_env.step(tensordict.select(*self._input_keys, strict=False)).get("next")
-        self._guard.check(results)
-        self._warn_of_lone_truncation(results)
+        self._watch(results)
         return results
+
+    def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        """Give TorchRL's results from one call to the env, which has merged the reset into the batch already.
+
+        Under a TorchRL transform this is never called: there a step and a reset go through the two hooks.
+        """
+        if not self._takes_actions_alone or "_step" in tensordict or tensordict.device != self.device:
+            return super().step_and_maybe_reset(tensordict)
+        step, following = self.marl_env.step_and_maybe_reset(tensordict.select(*self._input_keys, strict=False))
+        results = step.get("next")
+        self._watch(results)
+        if (preset := tensordict.get("next", None)) is not None:
+            results.update(preset.exclude(*self._result_keys))
+        tensordict.set("next", results)
+        # TorchRL carries all other keys on, actions included, and zeroes them in the envs of a partial reset.
+        carried, done = tensordict.exclude(*self._uncarried_keys), results.get("done")
+        if 0 < int(done.count_nonzero()) < self.num_envs:
+            running = ~done.squeeze(-1)
+            carried = carried.where(running, carried.empty(recurse=True), pad=0)
+        for key, value in carried.items(True, True, is_leaf=is_leaf_nontensor):
+            following.set(key, value)
+        return tensordict, following
+
+    @classmethod
+    def _complete_done(cls, done_spec: Any, data: TensorDictBase) -> TensorDictBase:
+        return data  # Our flags are complete, and finding that out takes TorchRL a tenth of a small step.
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         return None if seed is None else self.marl_env.set_seed(seed, static_seed)
@@ -91,7 +119,9 @@ class TorchRLEnv(torchrl.envs.EnvBase):
                     "whole envs. Set '_reset' at the root, or call reset on marl_env."
                 )
 
-    def _warn_of_lone_truncation(self, results: TensorDictBase) -> None:
+    def _watch(self, results: TensorDictBase) -> None:
+        """Refuse a respawn, and warn once of an entry that is truncated alone."""
+        self._guard.check(results)
         for level in self._watched_levels:
             truncated = results.get((*level, "truncated"))
             if truncated.any() and self._outside(truncated, results.get("done")):

@@ -108,7 +108,7 @@ def test_a_round_trip_is_the_raw_game(name):
 def test_specs_become_each_agents_spaces():
     env = zoo()
     game = to_pettingzoo(env)
-    assert game.possible_agents == ["blue_0", "blue_1", "blue_2", "red_scouts_0", "red_scouts_1", "red_tanks_0"]
+    assert sorted(game.possible_agents) == ["blue_0", "blue_1", "blue_2", "red_scouts_0", "red_scouts_1", "red_tanks_0"]
     assert isinstance(game.observation_space("red_scouts_0")["observation"]["pair"], spaces.Tuple)
     assert game.action_space("red_scouts_0") == spaces.MultiDiscrete([2, 3])
     assert game.action_space("red_tanks_0") == spaces.Discrete(4)

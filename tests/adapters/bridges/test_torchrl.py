@@ -134,6 +134,24 @@ def test_a_partial_reset_leaves_the_other_envs_alone():
     assert env.rand_step(td)["next", "agents", "observation"][..., 0].tolist() == [[1, 1], [8, 8]]
 
 
+@pytest.mark.parametrize("name", ["unbatched", "batched", "two batch dimensions", "every spec"])
+def test_the_fused_step_gives_what_torchrls_own_does(name):
+    def play(step_and_maybe_reset):
+        env = to_torchrl(ENVS[name]())
+        env.set_seed(0), torch.manual_seed(0)
+        td, seen, ones = env.reset(), [], torch.ones(env.batch_size)
+        for _ in range(16):
+            td["count"], td["extra", "count"] = td.get("count", ones) + 1, ones
+            td["next", "guess"], td["next", "done"] = ones, ones[..., None].bool()
+            step, td = step_and_maybe_reset(env, env.rand_action(td))
+            seen += [step, td.clone()]
+        return seen
+
+    fused = play(lambda env, td: env.step_and_maybe_reset(td))
+    for got, expected in zip(fused, play(rl.EnvBase.step_and_maybe_reset), strict=True):
+        assert_same(got, expected)
+
+
 def test_a_collector_can_reset_one_env():
     collector = Collector(to_torchrl(mortal(limit=9)), zeros, frames_per_batch=4, trust_policy=True)
     batches = iter(collector)
