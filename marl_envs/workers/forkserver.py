@@ -4,7 +4,6 @@ It is started on first use and ends with its parent. multiprocessing's own would
 worker, and what it preloads is a setting of the whole program.
 """
 
-import atexit
 import contextlib
 import gc
 import importlib
@@ -14,6 +13,7 @@ import socket
 import struct
 import subprocess
 import threading
+import weakref
 from typing import NoReturn
 
 from marl_envs.workers import serve
@@ -97,7 +97,8 @@ class _Client:
 
 
 _client = _Client()
-atexit.register(_client.stop)
+# Not atexit: finalizers run newest first, so pools that are still open get to close their envs before this.
+weakref.finalize(_client, _client.stop)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_client.abandon)
 

@@ -8,6 +8,7 @@ from types import CodeType
 from typing import Any, NoReturn
 
 import cloudpickle
+import torch
 
 from marl_envs.workers.memory import SharedTensors
 
@@ -53,6 +54,8 @@ class _Pickler(cloudpickle.Pickler):
                 return SharedTensors, (value.layout, value.handle)
             self.descriptors.append(value.handle)
             return _shared_tensors, (value.layout, len(self.descriptors) - 1)
+        if type(value) is torch.Tensor and value.dtype in (torch.uint16, torch.uint32, torch.uint64):
+            return torch.tensor, (value.numpy(force=True),)  # torch cannot load its own pickle of these.
         if isinstance(value, CodeType):  # cloudpickle drops the file name, and tracebacks need it.
             return marshal.loads, (marshal.dumps(value),)
         if not isinstance(value, type):

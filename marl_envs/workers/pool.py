@@ -66,7 +66,7 @@ class WorkerPool:
         try:
             for index in range(len(builders)):
                 name = f"Worker {index} ({labels[index]})" if labels else f"Worker {index}"
-                self._workers.append(Worker(name, self.start_method))
+                self._workers.append(self._start_worker(name))
             for worker, builder in zip(self._workers, builders, strict=True):
                 worker.build(builder, START_TIMEOUT)
             self.gather()
@@ -198,7 +198,7 @@ class WorkerPool:
                 RuntimeWarning,
                 stacklevel=2,
             )
-            new = self._workers[index] = Worker(old.name, self.start_method)
+            new = self._workers[index] = self._start_worker(old.name)
             try:
                 new.build(self._builders[index], START_TIMEOUT)
                 if self.result(index, return_faults=True) is None:
@@ -220,6 +220,9 @@ class WorkerPool:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _start_worker(self, name: str) -> Worker:
+        return Worker(name, self.start_method)
 
     def _relay_warnings(self) -> None:
         for worker in self._workers:

@@ -78,7 +78,7 @@ def main(connection: int, lifeline_end: int) -> NoReturn:
         held = private(socket.socket(fileno=lifeline_end))
         _detach()
         lifeline.hold(held)
-        _Server(Channel(private(socket.socket(fileno=connection)))).run()
+        Server(Channel(private(socket.socket(fileno=connection)))).run()
         code = 0
     except SystemExit as request:
         code = request.code if isinstance(request.code, int) else int(request.code is not None)
@@ -116,7 +116,7 @@ def _detach() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-class _Server:
+class Server:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.codec = Codec()
@@ -130,25 +130,27 @@ class _Server:
     def run(self) -> None:
         while True:
             request = self.channel.receive()
-            _status[ENV] = -1
-            payload, descriptors = b"", list[int]()
-            try:
-                kind, result = Kind.RESULT, self._handle(request)
-                _status[ENV] = -1
-                if result is not None:
-                    payload, descriptors = self._pickle(result)
-            except SystemExit:
-                raise
-            except BaseException as error:
-                kind, payload = Kind.EXCEPTION, self.codec.dumps(PackedException.pack(error, self.codec))[0]
-            while self.warnings:
-                self.channel.send(Kind.WARNING, request.serial, self.codec.dumps(self.warnings.popleft())[0])
-            if request.kind == Kind.CLOSE:
-                flush_output()
-            self.channel.send(kind, request.serial, payload, descriptors)
-            result = None
+            self.answer(request)
             if request.kind == Kind.CLOSE:
                 return
+
+    def answer(self, request: Message) -> None:
+        _status[ENV] = -1
+        payload, descriptors = b"", list[int]()
+        try:
+            kind, result = Kind.RESULT, self._handle(request)
+            _status[ENV] = -1
+            if result is not None:
+                payload, descriptors = self._pickle(result)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            kind, payload = Kind.EXCEPTION, self.codec.dumps(PackedException.pack(error, self.codec))[0]
+        while self.warnings:
+            self.channel.send(Kind.WARNING, request.serial, self.codec.dumps(self.warnings.popleft())[0])
+        if request.kind == Kind.CLOSE:
+            flush_output()
+        self.channel.send(kind, request.serial, payload, descriptors)
 
     def _handle(self, request: Message) -> Any:
         if request.kind == Kind.COMMAND:

@@ -32,11 +32,15 @@ class Worker:
         self.warnings: list[PackedWarning] = []
         self._serial = 0
         self._timeout = self.deadline = math.inf
+        self._beats = 0
+        self._stopped = False
+        self._connect(start_method)
+
+    def _connect(self, start_method: str) -> None:
+        """Set `channel`, `process` and `_status`. Another transport overrides this and the next two methods."""
         self._shared = SharedTensors({"status": ((2,), torch.int64)})
         self._status: Any = self._shared.tensors["status"].numpy().data
         self._status[ENV] = -1
-        self._beats = 0
-        self._stopped = False
         connection, their_connection = socket_pair()
         self._lifeline, their_lifeline = socket_pair()
         self.channel = Channel(connection)
@@ -47,6 +51,14 @@ class Worker:
             connection.close()
             self._lifeline.close()
             raise
+
+    def _disconnect(self) -> None:
+        self._lifeline.close()
+        self._status = list(self._status)  # Frees the shared memory, though this object may be kept.
+        del self._shared
+
+    def _surroundings(self) -> Any:
+        return Surroundings(self._shared)
 
     @property
     def busy(self) -> bool:
@@ -60,7 +72,7 @@ class Worker:
                 f"{self.name} cannot be sent its factory, which holds something that cannot be pickled: {error}. "
                 "Create that inside the factory."
             ) from error
-        payload, own = self.codec.dumps((Surroundings(self._shared), pickled))
+        payload, own = self.codec.dumps((self._surroundings(), pickled))
         self.ask(Kind.BUILD, timeout, payload, own + descriptors)
 
     def ask(self, kind: Kind, timeout: float, payload: bytes = b"", descriptors: Sequence[int] = ()) -> None:
@@ -115,11 +127,9 @@ class Worker:
             return
         self.fault = self.fault or WorkerError(f"{self.name} has been closed.")
         self.process.kill()
-        self._lifeline.close()
         self.channel.socket.close()
         self._stopped = True
-        self._status = list(self._status)  # Frees the shared memory, though this object may be kept.
-        del self._shared
+        self._disconnect()
         self._wait_for_exit(0.5)
 
     def _wait_for_exit(self, seconds: float) -> int | None:

@@ -412,3 +412,10 @@ def test_usable_cores_follow_the_affinity_and_the_quota(tmp_path, monkeypatch):
     for quota, cores in ((-1, 8), (200000, 2)):
         (tmp_path / "cpu/cpu.cfs_quota_us").write_text(f"{quota}\n")
         assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
+def test_wide_unsigned_tensors_travel(dtype):
+    with WorkerPool([dict]) as pool:
+        [back] = pool.call("setdefault", "key", torch.tensor([7, 60_000], dtype=dtype))
+    assert (back.dtype, back.tolist()) == (dtype, [7, 60_000])
