@@ -26,7 +26,7 @@ CHECK_EVERY = 7_500
 
 def returns(env: me.EnvBase, policy: nn.Module) -> Tensor:
     """The mean return of an agent in each episode, with actions sampled as in training."""
-    return me.evaluate(env, policy, episodes=1000)["agents", "return"].flatten(1).mean(1)
+    return me.evaluate(env, policy, episodes=max(400, env.batch_size[0]))["agents", "return"].flatten(1).mean(1)
 
 
 def games_not_lost(env: me.EnvBase, policy: nn.Module) -> Tensor:
@@ -86,7 +86,7 @@ def train(task: Task, seed: int) -> Outcome:
     outcome, evaluating = Outcome(), 0.0
 
     def measure(policy: nn.Module) -> None:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad():
             scores = task.score(env, policy)
         policy.train()
         outcome.score, outcome.error = float(scores.mean()), float(scores.std()) / len(scores) ** 0.5

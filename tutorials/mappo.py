@@ -194,9 +194,12 @@ class Learner(nn.Module):
         agents = example[group].shape[1:] if group else ()
         self.agent_dims = len(agents)
         self.own = leaves(env.observation_spec, (*group, "observation"))
+        if not self.own:
+            raise KeyError(f"This script reads {(*group, 'observation')}, which is not in the env's observation_spec.")
         observed = {k: v for g in groups for k, v in leaves(env.observation_spec, (*g, "observation")).items()}
         self.state = {} if args.ippo else leaves(env.observation_spec, ("state",)) or observed
-        inputs = self.observe(example).shape[-1]
+        inputs = flatten(example, self.own, 1 + len(agents)).shape[-1]
+        self.input_norm = learn.ValueNorm(min_std=0.05, shape=[inputs])
 
         # A learnt bias for each agent lets those who share a network take different roles.
         self.actor_in, self.actor_role = linear(inputs, args.hidden), nn.Parameter(torch.zeros(*agents, args.hidden))
@@ -218,7 +221,11 @@ class Learner(nn.Module):
         self.value_norm = learn.ValueNorm(decay=0.95)
 
     def observe(self, data: TensorDictBase) -> Tensor:
-        return flatten(data, self.own, data.ndim + self.agent_dims)
+        return self.input_norm.normalize(flatten(data, self.own, data.ndim + self.agent_dims))
+
+    def rescale(self, batch: TensorDictBase) -> None:
+        """Keep the inputs at mean 0 and variance 1, so that a faint sensor counts as much as a strong one."""
+        self.input_norm.update(flatten(batch, self.own, batch.ndim + self.agent_dims), batch[*self.group, "mask"])
 
     def encode(self, data: TensorDictBase) -> Tensor:
         return self.actor_body(self.actor_in(self.observe(data)) + self.actor_role)
@@ -331,6 +338,8 @@ def train(args: argparse.Namespace, stop: Callable[[nn.Module, dict[str, float]]
                         learner.loss(minibatch, args).backward()
                         nn.utils.clip_grad_norm_(learner.parameters(), 1.0)
                     optimizer.step()
+            for learner in policy:
+                learner.rescale(batch)  # Not sooner: PPO compares with the policy that collected the batch.
 
             point = {}
             for level, latest in returns.items():
@@ -378,7 +387,7 @@ def plot(curve: list[dict[str, float]], title: str, path: Path) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        print(f"No {path}: drawing it needs matplotlib. Run: pip install 'marl-envs[tutorials]'")
+        print(f"No {path}: drawing it needs matplotlib. In the checkout, run: pip install '.[tutorials]'")
         return
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.add_subplot(title=title, xlabel="frames", ylabel="mean return of an agent")
@@ -390,6 +399,8 @@ def plot(curve: list[dict[str, float]], title: str, path: Path) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)  # So that a seed gives the same run on any number of cores.
     policy = train(args)
     if args.video:
         args.options.pop("compile", None)  # Not worth it for three episodes.

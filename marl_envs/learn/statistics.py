@@ -1,5 +1,7 @@
 """Means and scales over the entries that count: agents that act, frames that are not padding."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -38,7 +40,8 @@ class ValueNorm(nn.Module):
 
     Each `update` first multiplies the weight of all that came before by `decay`: 1 gives the exact statistics of
     everything seen, and less follows returns that grow as the policy improves. Until the first update, values pass
-    unchanged. The standard deviation used is at least `min_std`. The statistics are in `state_dict()`.
+    unchanged. The standard deviation used is at least `min_std`. The statistics are in `state_dict()`. With a
+    `shape`, values are `[..., *shape]` and each element has statistics of its own, as a network's inputs need.
 
     >>> norm = ValueNorm()
     >>> norm.update(torch.tensor([10.0, 30.0]))
@@ -50,37 +53,47 @@ class ValueNorm(nn.Module):
     mean: Tensor
     var: Tensor
 
-    def __init__(self, decay: float = 1.0, min_std: float = 1e-2) -> None:
+    def __init__(self, decay: float = 1.0, min_std: float = 1e-2, shape: Sequence[int] = ()) -> None:
         super().__init__()
         if not 0 <= decay <= 1 or not min_std > 0:
             raise ValueError(f"Expected 0 <= decay <= 1 and min_std > 0, got decay={decay} and min_std={min_std}.")
         self.decay, self.min_std = decay, min_std
-        for name, start in (("count", 0.0), ("mean", 0.0), ("var", 1.0)):
-            self.register_buffer(name, torch.tensor(start, dtype=torch.float64))
+        for name, start in (("count", torch.zeros(())), ("mean", torch.zeros(shape)), ("var", torch.ones(shape))):
+            self.register_buffer(name, start.double())
 
     @torch.no_grad()
     def update(self, values: Tensor, mask: Tensor | None = None) -> None:
         """Take in `values`, or those of them where `mask` is True (shapes as in `masked_mean`)."""
-        seen = (values if mask is None else values[_align(mask, values)]).double()
-        if not seen.numel():
+        seen = self._checked(values).reshape(-1, *self.mean.shape).double()
+        if mask is not None:
+            seen = seen[_align(mask, values[(..., *[0] * self.mean.ndim)]).flatten()]
+        if not len(seen):
             return
         if not seen.isfinite().all():
             raise ValueError("ValueNorm got NaN or infinite values and is unchanged. Check the rewards and the critic.")
-        self.count.mul_(self.decay).add_(seen.numel())
-        share, shift = seen.numel() / self.count, seen.mean() - self.mean
-        self.var.copy_((1 - share) * (self.var + share * shift.square()) + share * seen.var(correction=0))
+        self.count.mul_(self.decay).add_(len(seen))
+        share, shift = len(seen) / self.count, seen.mean(0) - self.mean
+        self.var.copy_((1 - share) * (self.var + share * shift.square()) + share * seen.var(0, correction=0))
         self.mean.add_(share * shift)
 
     def normalize(self, values: Tensor) -> Tensor:
         """From the scale of returns to the critic's."""
-        return (values - self.mean) / self._std()
+        mean, std = self._moments(values)
+        return (values - mean) / std
 
     def denormalize(self, values: Tensor) -> Tensor:
         """From the critic's scale to that of returns."""
-        return values * self._std() + self.mean
+        mean, std = self._moments(values)
+        return values * std + mean
 
-    def _std(self) -> Tensor:
-        return self.var.sqrt().clamp(min=self.min_std)
+    def _moments(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        dtype = torch.promote_types(self._checked(values).dtype, torch.float32)
+        return self.mean.to(dtype), self.var.sqrt().clamp(min=self.min_std).to(dtype)
+
+    def _checked(self, values: Tensor) -> Tensor:
+        if values.shape[values.ndim - self.mean.ndim :] != self.mean.shape:
+            raise ValueError(f"Expected values whose shape ends in {list(self.mean.shape)}, got {list(values.shape)}.")
+        return values
 
 
 def _align(mask: Tensor, values: Tensor) -> Tensor:

@@ -59,6 +59,19 @@ def test_value_norm_has_the_statistics_of_all_that_counted():
     assert torch.equal(restored.normalize(values), norm.normalize(values))
 
 
+def test_value_norm_with_a_shape_scales_each_element_by_itself():
+    values = torch.randn(4, 4, 4, generator=torch.Generator().manual_seed(0)) * torch.tensor([1, 10, 100, 1000])
+    mask = torch.arange(4) < torch.tensor([[1], [4], [0], [3]])
+    norm = ValueNorm(shape=[4])
+    norm.update(values[:2], mask[:2])
+    norm.update(values[2:], mask[2:, :, None])
+    expected = (values - values[mask].mean(0)) / values[mask].std(0, correction=0)
+    torch.testing.assert_close(norm.normalize(values), expected)
+    for call in (norm.update, norm.normalize, norm.denormalize):
+        with pytest.raises(ValueError, match=r"ends in \[4\], got \[4, 1\]"):
+            call(torch.ones(4, 1))
+
+
 def test_value_norm_forgets_at_its_decay():
     norm = ValueNorm(decay=0.5)
     norm.update(torch.zeros(2))

@@ -206,7 +206,7 @@ def test_pictures_that_cannot_be_made_are_explained(tmp_path, monkeypatch, capsy
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     mappo.main(arguments(tmp_path, "--video"))
     said = capsys.readouterr().out
-    assert "marl-envs[tutorials]" in said and "No video: Recall cannot render" in said and len(curve(tmp_path)) == 2
+    assert ".[tutorials]" in said and "No video: Recall cannot render" in said and len(curve(tmp_path)) == 2
 
 
 def test_simulator_options():
