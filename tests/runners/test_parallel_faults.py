@@ -232,11 +232,19 @@ def test_a_script_without_a_guard_with_each_start_method_then_ctrl_c_then_kill_9
         assert script.stdout.read() == ""
 
 
-def test_a_class_and_a_closure_from_a_main_module_without_a_file():
-    namespace = {"__name__": "__main__", "RowArena": RowArena}  # As in a notebook, or under `python -c`.
-    exec("class Mine(RowArena): pass\nlimit = 2\nfactory = lambda: Mine(limit=limit)", namespace)
-    with me.ParallelEnv(2, namespace["factory"], 2) as env:
-        assert env.rollout(9).batch_size == (2, 2)
+def test_python_c_works_and_an_env_left_open_is_closed_at_exit():
+    code = """
+import marl_envs as me
+from tests.scripted import RowArena
+class Mine(RowArena):
+    def _close(self):
+        print("closed")
+limit = 2
+env = me.ParallelEnv(2, lambda: Mine(limit=limit), 1)
+print(list(env.rollout(9).batch_size), flush=True)
+"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert (result.stdout, result.stderr, result.returncode) == ("[2, 2]\nclosed\nclosed\n", "", 0)
 
 
 def with_values(batch, group, value):
