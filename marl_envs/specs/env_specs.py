@@ -69,8 +69,8 @@ class EnvSpecs:
         specs = (self.observation_spec, self.action_spec, self.reward_spec)
         holders = {owner(key, levels) for spec in specs for key in spec.leaves()}
         groups = [key for key in levels if key in holders and len(levels[key]) > len(levels[key[:-1]])]
-        named = [as_key(key) for key in self.group_map]
-        return sorted(groups, key=lambda key: named.index(key) if key in named else len(named))
+        order = [*map(as_key, self.group_map), *self.observation_spec.nodes(), *levels]
+        return sorted(groups, key=order.index)
 
     def level_of(self, key: NestedKey) -> Key:
         """Return the nearest level above `key`."""

@@ -53,7 +53,8 @@ def complete_specs(
     for spec in (observation, action, reward, done):
         for node in list(spec.nodes())[1:]:
             _widen(spec[node], node, nodes[node])
-    for level in sorted({key[:depth] for key in levels for depth in range(len(key) + 1)} | {()}):
+    holders = {key[:depth] for key in levels for depth in range(len(key) + 1)} | {()}
+    for level in (node for node in nodes if node in holders):
         if level and level not in done:
             done[level] = Composite(shape=nodes[level])
         for name in FLAGS:
@@ -71,6 +72,7 @@ def _agreed_nodes(observation: Composite, action: Composite, reward: Composite, 
     """Return each node's longest shape. A nested key makes nodes without an agent axis, so flags count as well."""
     named = {"observation_spec": observation, "action_spec": action, "reward_spec": reward, "done_spec": done}
     claims = [(name, node, shape) for name, spec in named.items() for node, shape in spec.nodes().items()]
+    order = {node: None for _, node, _ in claims}
     claims += [("done_spec", key[:-1], flag.shape[:-1]) for key, flag in done.leaves().items()]
     claims += [
         ("reward_spec", key[:-1], leaf.shape[:-1])
@@ -86,7 +88,7 @@ def _agreed_nodes(observation: Composite, action: Composite, reward: Composite, 
             raise ValueError(
                 f"{public_key(node)!r} has shape {list(nodes[node])} in {sources[node]} but {list(shape)} in {name}."
             )
-    return nodes
+    return {node: nodes[node] for node in order}
 
 
 def _widen(spec: Composite, node: Key, shape: torch.Size) -> None:
