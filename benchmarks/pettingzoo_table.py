@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import marl_envs as me
 from marl_envs_adapters import PettingZooEnv
 
-# What a few steps with the default options cannot show. The tests of the adapter cover each.
+# The tests of the adapter show each of these.
 _KNOWN_LIMITS = {
     "butterfly/cooperative_pong": 'observations are black unless `render_mode="rgb_array"`',
     "butterfly/pistonball": 'observations lack the ball unless `render_mode="rgb_array"`',
     "butterfly/knights_archers_zombies": '`obs_method="vector-sequence"` has no fixed size and is refused',
-    "classic/chess": "the info `legal_moves` has no fixed size and is left out",
+    "classic/chess": "the info `legal_moves` is left out",
     "sisl/multiwalker": "`state` is zero once a walker has fallen",
 }
 
@@ -21,16 +21,15 @@ def rows() -> Iterator[dict[str, str]]:
     for name in PettingZooEnv.available():
         if name.startswith("atari/"):
             continue
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
             with PettingZooEnv(name) as env:
                 me.check_env_specs(env, steps=3)
-        said = "; ".join(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
         yield {
             "id": f"pettingzoo:{name}",
             "api": "turn-based" if hasattr(env, "agent_iter") and not _is_parallel(env) else "parallel",
             "groups": "; ".join(_describe(env, group) for group in env.group_map),
-            "limits": _KNOWN_LIMITS.get(name, said),
+            "limits": _KNOWN_LIMITS.get(name, ""),
         }
 
 
