@@ -1,0 +1,128 @@
+"""Reading the command line."""
+
+import argparse
+import ast
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from marl_envs import __version__
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf, "-inf": -math.inf}
+_FLAG_OF_OPTION = {"num_envs": "--num-envs", "num_workers": "--num-workers", "seed": "--seed"}
+
+
+class UsageError(Exception):
+    """The command line makes no sense."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """Return the arguments, with `options` as a dict and `module` naming the module that runs the command."""
+    parser = _parser()
+    # These are arguments of `make` too, so they may be spelt as options.
+    pairs = (word.partition("=") for word in words)
+    words = [_FLAG_OF_OPTION.get(key, key) + sign + value if sign else key for key, sign, value in pairs]
+    # argparse leaves over the options that come after a flag.
+    args, rest = parser.parse_known_args(words)
+    if unknown := [word for word in rest if word.startswith("-") or "options" not in args]:
+        raise UsageError(f"unknown argument {unknown[0]!r}. See `marl-envs {args.command} --help`.")
+    args.options = read_options([*getattr(args, "options", ()), *rest])
+    return args
+
+
+def read_options(words: Sequence[str]) -> dict[str, Any]:
+    """Read `key=value` words. A value is a Python literal if it looks like one, and otherwise a string.
+
+    >>> read_options(["N=5", "continuous_actions=true", "device=cuda:0", "sizes=[1, 2.5]", "name='7'"])
+    {'N': 5, 'continuous_actions': True, 'device': 'cuda:0', 'sizes': [1, 2.5], 'name': '7'}
+    """
+    options: dict[str, Any] = {}
+    for word in words:
+        key, sign, text = word.partition("=")
+        if not sign or not key.isidentifier():
+            raise UsageError(f"expected an option as key=value, got {word!r}.")
+        if key in options:
+            raise UsageError(f"the option {key!r} is given twice.")
+        try:
+            options[key] = _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError):
+            if text.startswith(tuple("[({'\"")):
+                raise UsageError(
+                    f"the value in {word!r} is not a Python literal. Quote its strings, and all of it for the shell."
+                ) from None
+            options[key] = text
+    return options
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="marl-envs", description="Find, inspect, check, time and record multi-agent envs.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, module: str, summary: str, envs: str | None = None) -> Callable[..., object]:
+        sub = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
+        sub.set_defaults(module=module, num_workers=0)
+        flag = sub.add_argument
+        if envs is not None:
+            flag("id", metavar="ID", help="such as vmas:navigation, or module:factory for your own env")
+            flag("options", nargs="*", default=(), metavar="key=value", help="options for the simulator or the factory")
+            flag("--num-envs", type=_at_least(1), metavar="N", help=f"the batch size (default: {envs})")
+            flag("--seed", type=_at_least(0), default=0, metavar="N", help="(default: 0)")
+        flag("--json", action="store_true", help="print one JSON object, also on failure")
+        flag("--traceback", action="store_true", help="show where a failure came from")
+        return flag
+
+    in_workers = {"type": _at_least(0), "default": 0, "metavar": "N", "help": "processes for the copies (default: 0)"}
+
+    flag = command("list", "listing", "print the ids of the games that are installed")
+    flag("text", nargs="?", default="", help="only the ids that contain this")
+
+    command("inspect", "inspection", "print an env's groups and specs as a tree", "unbatched")
+
+    flag = command("check", "checking", "play an env at random and report its faults", "2, where the env takes one")
+    flag("--num-workers", **in_workers)
+    flag("--steps", type=_at_least(1), default=30, metavar="N", help="how long to play (default: 30)")
+
+    flag = command("bench", "timing", "time an env with each number of workers", "16, or 256 if natively batched")
+    flag("--num-workers", type=_counts, default=None, metavar="N,N", help="what to try (default: 0, 2, 4... the cores)")
+    flag("--seconds", type=_positive, default=2.0, metavar="S", help="how long to time each (default: 2)")
+
+    flag = command("record", "recording", "record an env to a GIF or an MP4", "one env")
+    flag("--num-workers", **in_workers)
+    flag("-o", "--output", metavar="FILE", help="a .gif or .mp4 file (default: the game's name, as a GIF)")
+    flag("--policy", metavar="MODULE:NAME", help="a callable from TensorDict to TensorDict (default: random play)")
+    flag("--index", type=int, metavar="N", help="the env of the batch to show (default: the first 16, tiled)")
+    flag("--episodes", type=_at_least(1), default=1, metavar="N", help="(default: 1)")
+    flag("--steps", type=_at_least(1), default=200, metavar="N", help="stop after this many anyway (default: 200)")
+    flag("--fps", type=_positive, default=15.0, help="(default: 15)")
+    flag("--max-size", type=_at_least(1), default=720, metavar="N", help="the longer side in pixels (default: 720)")
+    return parser
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"expected an integer of at least {least}, got {text!r}")
+        return int(text)
+
+    return read
+
+
+def _counts(text: str) -> list[int]:
+    return sorted({_at_least(0)(part.strip()) for part in text.split(",")})
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
