@@ -87,7 +87,13 @@ class TransformedEnv(Wrapper):
             if comebacks is not None:
                 stage.restart(comebacks)
             results, flags = stage.step(results, before, flags, self.run_type_checks)
-        return ledger.adopt(results)
+        if flags is not inner.flags:
+            return ledger.adopt(results)
+        # No flag differs from the wrapped env's, so there is no need to read them back from the tensors.
+        quiet = inner.layout.no_flags
+        ledger.before, ledger.flags = (layout.no_flags if each is quiet else each for each in (inner.before, flags))
+        ledger.current = {key: results[key] for key in layout.current}
+        return results
 
     def _after_reset(self, masks: Masks, current: Leaves) -> Leaves:
         ledger = self._ledger

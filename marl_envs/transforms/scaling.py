@@ -63,7 +63,7 @@ class RunningNorm(Transform):
                 mean=new["mean"].to(device).expand_as(old["mean"]).clone(),
                 var=new["var"].to(device).expand_as(old["var"]).clone(),
             )
-        self._informed = True
+        self._informed = any(moments["count"].any() for moments in self._moments.values())
 
     def _start(self, specs: EnvSpecs, tracked: dict[Key, Leaf]) -> None:
         """Start the statistics of the `tracked` keys at mean 0 and variance 1, with no weight."""

@@ -152,8 +152,10 @@ def test_a_bad_observation_is_named_and_spoils_nothing(bad):
 
 
 def test_frozen_with_no_statistics_is_an_error():
-    with pytest.raises(RuntimeError, match="frozen but has no statistics"):
-        me.TransformedEnv(Arena(), me.ObservationNorm(frozen=True)).reset()
+    me.TransformedEnv(Arena(), unused := me.ObservationNorm())
+    for statistics in (None, unused.statistics()):
+        with pytest.raises(RuntimeError, match="frozen but has no statistics"):
+            me.TransformedEnv(Arena(), me.ObservationNorm(frozen=True, statistics=statistics)).reset()
 
 
 @pytest.mark.parametrize(
