@@ -132,7 +132,8 @@ def _gaps(got: Any, expected: Any) -> torch.Tensor:
 def agreement(scenario: str, steps: int = 1000) -> Iterator[Result]:
     """Before each step, the plain env is loaded with the compiled one's state."""
     fast, plain = (
-        me.make(f"vmas:{scenario}", num_envs=64, max_steps=EPISODE, seed=0, compile=compile) for compile in (True, False)
+        me.make(f"vmas:{scenario}", num_envs=64, max_steps=EPISODE, seed=0, compile=compile)
+        for compile in (True, False)
     )
     td, gaps, ends = fast.reset(), {False: [], True: []}, 0
     _stagger(fast.unwrapped)
@@ -160,7 +161,9 @@ def start_up(scenario: str) -> Iterator[Result]:
         for name, goal in (("cold", 60), ("cached", 10)):
             command = [sys.executable, "-c", _START_UP, scenario]
             seconds = float(subprocess.run(command, env=variables, capture_output=True, check=True).stdout.split()[-1])
-            yield Result(f"{scenario}, start-up, {name}", seconds, "s", at_most=goal, detail="64 envs, imports included")
+            yield Result(
+                f"{scenario}, start-up, {name}", seconds, "s", at_most=goal, detail="64 envs, imports included"
+            )
 
 
 def run() -> Iterator[Result]:

@@ -76,9 +76,12 @@ class Graph:
 
     def __init__(self, batch: int) -> None:
         self.batch = batch
-        self.stage = 0
+        self.stage = self.stage_start = 0
         self.nodes: list[Node] = []
         self._known: dict[Any, Node] = {}
+
+    def next_stage(self) -> None:
+        self.stage, self.stage_start = self.stage + 1, len(self.nodes)
 
     def _new(self, stage: int, *fields: Any, **named: Any) -> Node:
         self.nodes.append(Node(len(self.nodes), stage, *fields, **named))

@@ -6,7 +6,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from marl_envs_adapters.vmas.compiled import internals
 from marl_envs_adapters.vmas.compiled.graph import Value, leaves, swap
 from marl_envs_adapters.vmas.compiled.recorder import Recorder
-from marl_envs_adapters.vmas.compiled.refusal import Refusal
+from marl_envs_adapters.vmas.compiled.refusal import Refusal, current_line
 
 _SIZE = "uses a masked read whose size depends on the data"
 _SAME_FOR_ANY_SIZE = (Tensor.dtype, Tensor.device, Tensor.ndim)
@@ -32,6 +32,7 @@ class _Selection(NamedTuple):
     tensor: "weakref.ref[Tensor]"
     whole: Tensor  # [mask.numel(), ...]
     mask: Value
+    line: str | None
 
 
 def _parts(key: Any) -> tuple[Any, ...]:
@@ -74,8 +75,13 @@ class Masks:
         with self._unrecorded():
             result = func(*args, **kwargs)
         if planned is not None and isinstance(result, Tensor):
-            self._selections[id(result)] = _Selection(weakref.ref(result), *planned)
+            self._selections[id(result)] = _Selection(weakref.ref(result), *planned, current_line())
         return result
+
+    def refuse_kept(self, tensors: Iterable[Tensor]) -> None:
+        """Refuse the step if one of the tensors that it leaves behind is a selection."""
+        for selection in filter(None, map(self._find, tensors)):
+            self._recorder.refuse(Refusal(_SIZE, selection.line))
 
     def _masked(self, tensor: Tensor, key: Any) -> bool:
         """Return whether `key` is one mask, with only slices before it and only plain indices after it."""

@@ -44,9 +44,7 @@ class Program:
         self.parts = kernels.partition(outputs)
         self._sources = {node: source for source, (node, _, _) in recorder.inputs.items()}
         self._count = len(recorder.sources)
-        self._has_parameters = any(
-            recorder.sources[i].requires_grad for i in recorder.inputs if i >= len(study.actions)
-        )
+        self.has_parameters = any(recorder.sources[i].requires_grad for i in recorder.inputs if i >= len(study.actions))
         # A slot that is rebound without being read may share memory with anything.
         offset = len(self.action_keys)
         self._unread = {offset + i for i in self.slots} - recorder.inputs.keys()
@@ -68,7 +66,7 @@ class Program:
 
     def attempt(self, sources: Sequence[Tensor]) -> Sequence[Tensor] | None:
         """Return the graph's outputs, or None if this step is one for the plain path."""
-        if self._has_parameters and torch.is_grad_enabled():
+        if self.has_parameters and torch.is_grad_enabled():
             return None
         try:
             outputs = self.kernel(self.inputs(sources))

@@ -19,7 +19,9 @@ from marl_envs_adapters.vmas.compiled.internals import Traits
 from marl_envs_adapters.vmas.compiled.refusal import Refusal, current_line
 from marl_envs_adapters.vmas.compiled.views import Buffer, View
 
+MAX_NODES = 6000  # distinct operations; compiling takes time in proportion to them
 MAX_OPERATIONS = 100_000
+TOO_LARGE = "has too many operations to compile in good time"
 
 _SHAPED_LIKE = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
 _REDUCTIONS = {
@@ -105,7 +107,11 @@ class Recorder:
             return op(*args, **kwargs)
         traits = internals.traits(op)
         self.guarded(self._prepare, traits, args, kwargs)
-        result = op(*args, **kwargs)
+        try:
+            result = op(*args, **kwargs)
+        except Exception:
+            self.refuse(Refusal(f"catches an error of {traits.name}(), which may depend on the data"))
+            raise
         self.guarded(self._record, op, traits, args, kwargs, result)
         return result
 
@@ -120,8 +126,9 @@ class Recorder:
 
     def _prepare(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.operations += 1
-        if self.operations > MAX_OPERATIONS:
-            raise Refusal(f"has more than {MAX_OPERATIONS:,} operations, too many to compile", "")
+        # Some of a stage's nodes will turn out not to be needed, but hardly a third of them.
+        if self.operations > MAX_OPERATIONS or len(self.graph.nodes) - self.graph.stage_start > 1.5 * MAX_NODES:
+            raise Refusal(TOO_LARGE, "")
         if traits.mutates and isinstance(args[0], Tensor):
             self.view(args[0])  # so that a source is copied before it is overwritten
 
@@ -152,7 +159,6 @@ class Recorder:
             if result is results[0] and result.device.type != self.device.type:  # noqa: SIM102
                 if any(value.node.data is None for value in leaves(args, Value)):
                     raise Refusal(f"moves a tensor to {result.device}")
-            op = internals.out_of_place(op) if traits.mutates and name not in ("copy_", "fill_", "zero_") else op
             for tensor, value in zip(results, self._compute(op, args, kwargs, results), strict=True):
                 self._keep(traits, tensor, value)
 
@@ -188,6 +194,8 @@ class Recorder:
         return value
 
     def _compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Tensor]) -> list[Value]:
+        in_place = internals.traits(op).mutates and internals.traits(op).name not in ("copy_", "fill_", "zero_")
+        op = internals.out_of_place(op) if in_place else op
         graph, traits = self.graph, internals.traits(op)
         name, shape, dtype = traits.name, tuple(results[0].shape), results[0].dtype
         indices = name.startswith(("index", "_index_put")) and isinstance(args[1], list | tuple)
@@ -211,6 +219,9 @@ class Recorder:
             fill = args[2] if isinstance(args[2], Value) else graph.constant(torch.tensor(args[2], dtype=dtype))
             return [graph.pointwise(aten.where.self, (args[1], graph.cast(fill, dtype), args[0]), shape, dtype)]
         if traits.pointwise and len(results) == 1 and not any(True for _ in leaves(kwargs, Value)):
+            if in_place:  # the real result has been cast to its target's dtype already
+                tiny = swap(args, Value, lambda value: torch.ones([1] * len(value.shape), dtype=value.node.dtype))
+                dtype = op(*tiny, **kwargs).dtype
             return [graph.pointwise(op, args, shape, dtype, **kwargs)]
         computed = self._as_it_is(op, args, kwargs, results) if name not in _REDUCTIONS or len(results) > 1 else []
         if name in _REDUCTIONS:

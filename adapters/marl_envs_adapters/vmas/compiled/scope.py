@@ -155,12 +155,12 @@ def vet(function: Any, frame: types.FrameType) -> None:
     if isinstance(owner, torch.Generator):
         raise Refusal(f"calls {name}() on a torch generator")
     caller = module_of(frame.f_globals)
-    if is_trusted(caller) or caller.startswith("marl_envs_adapters."):
+    if (is_trusted(caller) or caller.startswith("marl_envs_adapters.")) and name != "open":
         return
     if owner is None or isinstance(owner, types.ModuleType):
         home = function.__module__ or getattr(owner, "__name__", "torch")
     else:
-        home = (owner if isinstance(owner, type) else type(owner)).__module__
+        home = function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
     if not is_trusted(home) or name in _IMPURE_BUILTINS:
         raise Refusal(f"calls {home}.{name}(), which a graph cannot repeat".replace("builtins.", ""))
 

@@ -15,7 +15,7 @@ from marl_envs_adapters.vmas import private
 from marl_envs_adapters.vmas.compiled import internals, kernels
 from marl_envs_adapters.vmas.compiled.cuda import Replay
 from marl_envs_adapters.vmas.compiled.program import Program
-from marl_envs_adapters.vmas.compiled.recorder import Branch
+from marl_envs_adapters.vmas.compiled.recorder import MAX_NODES, TOO_LARGE, Branch
 from marl_envs_adapters.vmas.compiled.refusal import Refusal
 from marl_envs_adapters.vmas.compiled.scope import Scope
 from marl_envs_adapters.vmas.compiled.study import Study, study
@@ -25,7 +25,6 @@ from marl_envs_adapters.vmas.state import Path, show
 from marl_envs_adapters.vmas.stepping import PlainStep
 from marl_envs_adapters.vmas.stream import Stream
 
-MAX_NODES = 6000  # compiling takes time in proportion to these
 MAX_COMPILES = 4
 MAX_PROGRAMS = 32  # kept at a time
 MAX_UNSETTLED = 5  # studies in a row that give no program
@@ -130,7 +129,7 @@ class CompiledStep:
             return self._miss(actions, program)
         if shared := self._shared(program, watch, actions):
             return self._miss(actions, shared)
-        self._current = program, watch, setting
+        self._current, self._unsettled = (program, watch, setting), 0
         return self._run(program, watch, actions)
 
     def _run(self, program: Program, watch: Watch, actions: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
@@ -161,7 +160,8 @@ class CompiledStep:
             seen = study(self.plain, actions, self._scope, all_pairs=False)
         if isinstance(cause, Program):
             other = _other_branch(cause.branches, seen.recorder.branches)
-            cause = other or Refusal("cannot be taken by its compiled form, whose inputs have changed", "")
+            needs = "passes gradients to parameters" if cause.has_parameters else "has tensors that were resized"
+            cause = other or Refusal(needs, "")
         self._step_aside(f"the step {cause}")
         return seen.results
 
@@ -226,12 +226,12 @@ class CompiledStep:
             program, seen.after, seen.actions
         ):
             raise shared
-        for i in program.slots:
-            if isinstance(seen.after.holders[i], tuple):
-                raise self._blame("keeps its state in a tuple, {}", seen.after.tensor_paths[i][:-1])
+        for i in seen.after.pinned.intersection(program.slots):
+            what = "replaces {}, which is in a tuple or a class, or needs gradients"
+            raise self._blame(what, seen.after.tensor_paths[i])
         size = sum(len(part.nodes) for part in self._library.missing(program.parts))
         if size > MAX_NODES:
-            raise Refusal(f"has {size:,} distinct operations, and more than {MAX_NODES:,} take too long to compile", "")
+            raise Refusal(TOO_LARGE, "")
         if size and self._compiles >= MAX_COMPILES:
             raise self._blame("reads {}, which keeps changing", self._changed)
         try:
@@ -253,7 +253,10 @@ class CompiledStep:
     def _compile(self, parts: list[kernels.Part], size: int) -> None:
         self._compiles += 1
         again = f" again, since {_spell(self._changed)} changed" if self._changed and self._compiles > 1 else ""
-        _log.warning("Compiling the VMAS step%s (%d operations). Later runs load it from the cache.", again, size)
+        level = logging.WARNING if self.backend is internals.inductor else logging.DEBUG  # shown with no set-up
+        _log.log(
+            level, "Compiling the VMAS step%s: %d operations. This is quick once torch has cached it.", again, size
+        )
         start = time.perf_counter()
         self._library.build(parts)
         _log.info("Compiled the VMAS step in %.1f s.", time.perf_counter() - start)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
@@ -76,7 +77,7 @@ class _Observer(TorchFunctionMode):
     def __init__(self, recorder: Recorder, scope: Scope, all_pairs: bool) -> None:
         super().__init__()
         self.skipped_pairs = False
-        self._recorder, self._masks, self._scope, self._all_pairs = recorder, Masks(recorder), scope, all_pairs
+        self._recorder, self.masks, self._scope, self._all_pairs = recorder, Masks(recorder), scope, all_pairs
         self._world_step = sys.modules["vmas.simulator.core"].World.step.__code__
 
     def profile(self, frame: FrameType, event: str, function: Any) -> None:
@@ -86,7 +87,7 @@ class _Observer(TorchFunctionMode):
             self._scope.enter(frame)
             # The contact forces of each substep are a stage of their own.
             if frame.f_back and frame.f_back.f_code is self._world_step and "collides" in frame.f_code.co_names:
-                self._recorder.graph.stage += 1
+                self._recorder.graph.next_stage()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
@@ -101,8 +102,10 @@ class _Observer(TorchFunctionMode):
                 recorder.paused = False
                 self.skipped_pairs |= not near
                 return near
+            if func is Tensor.__bool__ and args[0].dtype != torch.bool:
+                args = (self.masks.call(Tensor.ne, (args[0], 0), {}),)  # a branch too, not a read of the number
             recorder.guarded(self._check, getattr(func, "__name__", ""), args, kwargs)
-            return self._masks.call(func, args, kwargs)
+            return self.masks.call(func, args, kwargs)
         finally:
             sys.setprofile(None if recorder.refusal else profiler)
 
@@ -129,6 +132,8 @@ class _Observer(TorchFunctionMode):
 @contextlib.contextmanager
 def _profiled(profile: Callable[..., None]) -> Iterator[None]:
     previous: Any = sys.getprofile()
+    collecting = gc.isenabled()
+    gc.disable()  # a finaliser of some other object would pass for the step's own code
     sys.setprofile(profile)
     try:
         yield
@@ -136,6 +141,8 @@ def _profiled(profile: Callable[..., None]) -> Iterator[None]:
         sys.setprofile(previous if callable(previous) else None)
         if hasattr(previous, "enable"):  # cProfile's profiler is not a function
             previous.enable()
+        if collecting:
+            gc.enable()
 
 
 def study(plain: PlainStep, actions: Mapping[Key, Tensor], scope: Scope, all_pairs: bool) -> Study:
@@ -143,7 +150,8 @@ def study(plain: PlainStep, actions: Mapping[Key, Tensor], scope: Scope, all_pai
     actions = {key: action.view_as(action) for key, action in actions.items()}  # two groups may be given one tensor
     known = len(scope.codes)
     before = Watch(plain.sim, scope if known else None)
-    before.separate()
+    if known:
+        before.separate()
     recorder = Recorder([*actions.values(), *before.tensors], plain.layout.num_envs, torch.device(plain.sim.device))
     observer = _Observer(recorder, scope, all_pairs)
     position = list(numpy_position())
@@ -154,4 +162,5 @@ def study(plain: PlainStep, actions: Mapping[Key, Tensor], scope: Scope, all_pai
     if not known:
         scope.foresee()
     after = Watch(plain.sim, scope if known else None)
+    observer.masks.refuse_kept(after.tensors)
     return Study(actions, results, recorder, before, after, observer.skipped_pairs, len(scope.codes) > known)

@@ -1,6 +1,7 @@
 """Watching everything that a step can read: its tensors are the graph's inputs, and the rest is baked into the graph."""
 
 import functools
+import sys
 import types
 from collections import deque, namedtuple
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from marl_envs_adapters.vmas.compiled.refusal import is_scenario
 from marl_envs_adapters.vmas.compiled.scope import Scope, is_trusted
 from marl_envs_adapters.vmas.state import PLAIN, Attributes, Path
 from marl_envs_adapters.vmas.stream import Stream
@@ -18,6 +20,7 @@ _BY_VALUE = (*PLAIN, slice, types.EllipsisType, torch.finfo, torch.iinfo, np.dty
 _BY_IDENTITY = (
     *(Stream, torch.Generator, np.ufunc, type(namedtuple("Pair", "a").a), types.MemberDescriptorType),  # type: ignore[attr-defined]
     *(types.GetSetDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
+    *(types.CodeType, types.GenericAlias, types.UnionType),
 )
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -27,6 +30,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+_READ_ONLY = (tuple, types.MappingProxyType)
 _NOT_READ = {"action_space", "observation_space", "viewer", "text_lines", "_abc_impl", "__builtins__", "__loader__"}
 
 
@@ -49,6 +53,7 @@ class Watch:
         self.keys: list[Any] = []
         self.tensors: list[Tensor] = []
         self.tensor_paths: list[Path] = []
+        self.pinned: set[int] = set()  # tensors that we may not replace: parameters, and those in tuples or classes
         self.opaque: list[tuple[Path, type]] = []  # objects whose state cannot be seen
         self._scope = scope
         self._seen: dict[int, tuple[int, Any]] = {}
@@ -98,9 +103,9 @@ class Watch:
 
     def separate(self) -> None:
         """Give each slot a tensor object of its own, on the same memory, so that a read shows which slot it was of."""
-        taken = set()
+        taken = {id(self.tensors[i]) for i in self.pinned}
         for i, tensor in enumerate(self.tensors):
-            if id(tensor) in taken and not isinstance(self.holders[i], tuple):
+            if id(tensor) in taken and i not in self.pinned:
                 self.tensors[i] = self.holders[i][self.keys[i]] = tensor.view_as(tensor)
             taken.add(id(tensor))
 
@@ -129,7 +134,9 @@ class Watch:
                 self.tensors.append(value)
                 self.tensor_paths.append(path)
                 self._note(path, describe(value))
-                continue
+                if not (value.requires_grad or type(value) is not Tensor or isinstance(holder, _READ_ONLY)):
+                    continue
+                self.pinned.add(len(self.tensors) - 1)
             if not isinstance(holder, tuple):
                 self._slots.append((holder, key, value))
             if isinstance(value, _BY_VALUE):
@@ -138,17 +145,17 @@ class Watch:
                 self._note(path, self._seen[id(value)][0])
             else:
                 self._seen.setdefault(id(value), (len(self.signature), value))
-                self._open(path, value)
+                if not isinstance(value, Tensor):
+                    self._open(path, value)
 
     def _open(self, path: Path, value: Any) -> None:
         kind = type(value)
         if isinstance(value, types.ModuleType | type) or isinstance(value, _BY_IDENTITY):
             self._note(path, value)
-            home = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
-            if self._scope and not isinstance(value, _BY_IDENTITY) and not is_trusted(home):
+            if self._scope and not isinstance(value, _BY_IDENTITY) and not _is_library(value):
                 self._enter(path, vars(value), self._named(vars(value)))
+                self._sized.append((vars(value), len(vars(value))))
                 if isinstance(value, type):
-                    self._sized.append((vars(value), len(vars(value))))
                     self._enter(path, value.__bases__, range(len(value.__bases__)))
         elif kind in _WRAPPERS:
             parts = tuple(getattr(value, name) for name in _WRAPPERS[kind])
@@ -171,6 +178,8 @@ class Watch:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if name != "__class__" and cell != types.CellType():  # an empty cell raises when read
                 self._enter(path, Attributes(cell), ["cell_contents"], [name])
+        if self._scope and is_scenario(self._scope.codes[function.__code__]):
+            self._enter(path, Attributes(function), ["__code__"])  # a notebook's autoreload replaces it
         if function.__defaults__ or function.__kwdefaults__:
             self._enter(path, Attributes(function), ["__defaults__", "__kwdefaults__"])
         if vars(function):
@@ -218,6 +227,16 @@ def _sameness(slots: int, sized: int, objects: int) -> types.CodeType:
     return eval(f"lambda: {' and '.join(['True', *tests])}").__code__  # type: ignore[no-any-return]
 
 
+def _is_library(value: types.ModuleType | type) -> bool:
+    if isinstance(value, types.ModuleType):
+        return is_trusted(value.__name__)
+    # A class made by calling type() may name `abc` or `types` as its module.
+    made = (
+        value.__module__ in ("abc", "types") and getattr(sys.modules[value.__module__], value.__name__, 0) is not value
+    )
+    return is_trusted(value.__module__) and not made
+
+
 def _contents(array: np.ndarray) -> tuple[Any, ...]:
     return array.shape, array.dtype, array.tobytes()
 
@@ -225,11 +244,7 @@ def _contents(array: np.ndarray) -> tuple[Any, ...]:
 @functools.lru_cache(maxsize=1024)
 def _is_transparent(kind: type) -> bool:
     """Return whether all the state of a `kind` is in its attributes, as it is for a class written in Python."""
-    if (
-        kind is types.SimpleNamespace
-        or kind.__module__ in ("typing", "functools")
-        or kind.__module__.startswith("torch")
-    ):
+    if kind is types.SimpleNamespace or kind.__module__ == "typing" or kind.__module__.partition(".")[0] == "torch":
         return True
     return all(
         not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)

@@ -45,11 +45,11 @@ def random_actions(layout, generator):
 class Twins:
     """`step` asserts that the results, and all the state that is left behind, agree."""
 
-    def __init__(self, scenario, num_envs=5, kind=TracedStep, precheck=False, tolerance=1e-4, **options):
+    def __init__(self, scenario, num_envs=5, kind=TracedStep, tolerance=1e-4, **options):
         self.oracle = build(scenario, num_envs, **options)
         self.fast = kind(build(scenario, num_envs, **options))
         self.sims = self.oracle.sim, self.fast.plain.sim
-        self.precheck, self.tolerance = precheck, tolerance
+        self.tolerance, self.compare_state = tolerance, True
         self.steps = 0
         self.generator = torch.Generator().manual_seed(1)
 
@@ -58,14 +58,15 @@ class Twins:
             actions = random_actions(self.oracle.layout, self.generator)
             actions = {key: action.to(self.oracle.sim.device) for key, action in actions.items()}
             # The first step, and those after stepping aside, are VMAS's own, with its pre-check.
-            exact = self.precheck or not self.fast.active or not self.steps
+            exact = not self.fast.active or not self.steps
             with self.oracle.stream, contextlib.nullcontext() if exact else without_precheck(self.oracle.sim):
                 expected = self.oracle(actions)
             got = self.fast(actions)
             self.steps += 1
             close = {"atol": self.tolerance, "equal_nan": True}
             torch.testing.assert_close(got, expected, rtol=0, **close)
-            self.compare_and_align(close)
+            if self.compare_state:
+                self.compare_and_align(close)
         return got
 
     def compare_and_align(self, close):

@@ -1,0 +1,183 @@
+"""Really compiled, through the public env. These also fail if the private API of torch that we use moves."""
+
+import copy
+import cProfile
+import logging
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+import vmas
+from vmas.simulator.core import World
+
+import marl_envs as me
+from marl_envs_adapters import VmasEnv
+from marl_envs_adapters.vmas.compiled import CompiledStep, internals, kernels, without_precheck
+from tests.adapters.vmas.compiled.scenarios import Chase
+from tests.adapters.vmas.compiled.twins import TracedStep, Twins
+
+pytestmark = pytest.mark.filterwarnings("error:VMAS goes on")
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    monkeypatch.setattr(CompiledStep, "backend", staticmethod(kernels.uncompiled))
+
+
+def pair(scenario="transport", **options):
+    options = {"num_envs": 19, "max_steps": 30, "seed": 0, "n_agents": 2} | options
+    return (me.make(f"vmas:{scenario}", compile=compile, **options) for compile in (True, False))
+
+
+def assert_steps_agree(fast, plain, steps):
+    td = fast.reset()
+    fast.unwrapped.steps.copy_(torch.arange(19))
+    for _ in range(steps):
+        plain.load_state_dict(fast.state_dict())
+        with without_precheck(plain.unwrapped):
+            expected = plain.step(fast.rand_action(td).clone())
+        got, td = fast.step_and_maybe_reset(td)
+        torch.testing.assert_close(got["next"].to_dict(), expected["next"].to_dict(), atol=1e-4, rtol=0)
+
+
+def test_a_compiled_env_agrees_with_the_plain_one_and_disturbs_nothing(caplog):
+    fast, plain = pair()
+    engine = dict(vars(World))
+    generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+    with caplog.at_level(logging.WARNING, "marl_envs.vmas"):
+        assert_steps_agree(fast, plain, 200)
+    assert (fast.compiled, plain.compiled, fast._compiled.compiled_steps) == (True, False, 198)
+    assert [record.getMessage()[:23] for record in caplog.records] == ["Compiling the VMAS step"]
+    assert (torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()) == generators
+    assert dict(vars(World)) == engine
+    assert "collides" not in vars(fast.unwrapped.world)
+    assert sys.getprofile() is None
+
+    (built,) = fast._compiled._library._built.values()
+    assert built.kernel.__qualname__.startswith("_with_kept_scratch")
+
+    from torch._dynamo.utils import counters
+
+    hits = counters["inductor"]["fxgraph_cache_hit"]
+    again, _ = pair()
+    me.check_env_specs(again)
+    assert again.compiled
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
+
+
+def test_compiled_code_takes_draws_branches_fallbacks_and_changed_numbers():
+    class Busy(Chase):
+        def bonus(self, agent, distance):
+            noise = torch.rand_like(distance) + torch.cdist(agent.state.pos, self.goal.state.pos).sum(1)
+            return noise + 5 if (self.clock == 6).any() else noise
+
+    class Lifted(CompiledStep):
+        """Runs the first graph as it is, so that only the one with `scale` as an input is compiled."""
+
+        def backend(self, *arguments):
+            return (internals.inductor if self._compiles > 1 else kernels.uncompiled)(*arguments)
+
+    twins = Twins(Busy, kind=Lifted, continuous_actions=False)
+    for scale in (1.0, 2.0, 3.0):
+        twins.change(lambda sim, scale=scale: setattr(sim.scenario, "scale", scale))
+        twins.step(4)
+    assert (twins.fast.reason, twins.fast._compiles, twins.fast.compiled_steps) == (None, 2, 7)
+
+
+def test_a_repeated_substep_is_compiled_once(monkeypatch):
+    monkeypatch.setattr(kernels, "_SPLIT_FROM", 0)
+    twins = Twins("kinematic_bicycle")
+    twins.step(3)
+    (program,) = twins.fast._programs.values()
+    assert len(program.parts) == 2 * twins.sims[0].world._substeps + 1
+    assert len({part.form for part in program.parts}) == 5
+
+
+def test_a_saved_or_copied_env_goes_on_compiled(traced):
+    fast, _ = pair(frame_skip=2)
+    td = fast.reset()
+    for _ in range(4):
+        td = fast.step_and_maybe_reset(fast.rand_action(td))[1]
+    saved, twin = fast.state_dict(), copy.deepcopy(fast)
+    expected = fast.rollout(20, auto_reset=False, tensordict=td.clone(), break_when_any_done=False)
+    fast.load_state_dict(saved)
+    for env in (fast, twin):
+        got = env.rollout(20, auto_reset=False, tensordict=td.clone(), break_when_any_done=False)
+        torch.testing.assert_close(got.to_dict(), expected.to_dict(), atol=1e-4, rtol=0)
+        assert env.compiled
+
+
+def assert_plain_with_one_warning(reason, **options):
+    with pytest.warns(UserWarning, match=reason) as caught:
+        fast, plain = pair(**options)
+        got, expected = fast.rollout(5), plain.rollout(5)
+    assert len(caught) == 1
+    assert not fast.compiled
+    torch.testing.assert_close(got.to_dict(), expected.to_dict(), atol=1e-6, rtol=0)
+
+
+def test_without_a_cpp_compiler_it_steps_aside():
+    with torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")}):
+        assert_plain_with_one_warning(r"no C\+\+ compiler was found: install no-such-compiler")
+
+
+def test_with_an_untested_vmas_it_steps_aside(monkeypatch):
+    monkeypatch.setattr(vmas, "__version__", "1.9.0")
+    assert_plain_with_one_warning("not 1.9.0")
+
+
+def test_with_gradients_it_steps_aside():
+    assert_plain_with_one_warning("grad_enabled", grad_enabled=True)
+
+
+def test_a_failing_compiler_steps_aside(monkeypatch):
+    def fail(*arguments):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(CompiledStep, "backend", staticmethod(fail))
+    assert_plain_with_one_warning("could not be compiled by torch: OSError: No space left")
+
+
+def test_a_compiler_that_gets_it_wrong_is_caught(monkeypatch):
+    def wrong(module, *arguments):
+        return lambda inputs: [each + 1 if each.is_floating_point() else each for each in module(*inputs)]
+
+    monkeypatch.setattr(CompiledStep, "backend", staticmethod(wrong))
+    assert_plain_with_one_warning("gave other results")
+
+
+def test_a_users_profiler_survives_the_study():
+    twins = Twins(Chase, kind=TracedStep)
+    with cProfile.Profile() as profile:
+        twins.step(3)
+        random.Random().seed(0)
+    assert twins.fast.compiled_steps == 1
+    assert any(getattr(entry.code, "co_name", "") == "seed" for entry in profile.getstats())
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_the_step_is_a_cuda_graph_with_one_sync():
+    twins = Twins("navigation", num_envs=256, kind=CompiledStep, device="cuda")
+    twins.step(20)
+    twins.reset(3)
+    twins.step(5)
+    assert (twins.fast.reason, twins.fast.compiled_steps) == (None, 23)
+    actions = {("agents", "action"): torch.zeros(256, 4, 2, device="cuda")}
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchroniz") as caught:
+            twins.fast(actions)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(caught) == 1
+
+
+def test_a_users_scenario_compiles_through_the_env(traced):
+    env = VmasEnv(Chase, 4, max_steps=3, seed=0, compile=True)
+    got, expected = (
+        each.rollout(10, break_when_any_done=False) for each in (env, VmasEnv(Chase, 4, max_steps=3, seed=0))
+    )
+    torch.testing.assert_close(got.to_dict(), expected.to_dict())
+    assert (env.compiled, env._compiled.compiled_steps) == (True, 8)
