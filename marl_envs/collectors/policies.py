@@ -34,16 +34,18 @@ class PolicyParts:
         weights: dict[str, Any] = dict(self.parameters)
         for name, module in self.modules.items():
             weights |= module.state_dict(prefix=f"{name}.", keep_vars=True)
-        return weights
+        # A functional network keeps an empty template of itself on the meta device.
+        return {name: value for name, value in weights.items() if not getattr(value, "is_meta", False)}
 
     def load_weights(self, weights: dict[str, Any]) -> None:
         with torch.no_grad():
             for name, parameter in self.parameters.items():
-                parameter.copy_(weights[name])
+                if weights.get(name) is not None:
+                    parameter.copy_(weights[name])
         for name, module in self.modules.items():
             own = module.state_dict(keep_vars=True)  # Its metadata tells each layer the version of its keys.
             for key in list(own):
-                own[key] = weights[f"{name}.{key}"]
+                own[key] = weights.get(f"{name}.{key}")
                 if own[key] is None:
                     del own[key]
             module.load_state_dict(own, strict=False)
