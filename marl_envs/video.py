@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import operator
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -13,6 +12,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from marl_envs.collectors.base import checked_count
+from marl_envs.collectors.borrowing import borrowed
 from marl_envs.envs import EnvBase
 from marl_envs.envs.frames import _MOST_TILES
 from marl_envs.envs.player import Player, Policy
@@ -32,9 +33,10 @@ def record(
     max_size: int | None = 720,
     seed: int | None = None,
 ) -> int:
-    """Reset `env`, play `policy` (None plays at random) and write a GIF or an MP4. Return the number of pictures.
+    """Play `policy` (None plays at random) in new episodes, and write a GIF or an MP4. Return the number of pictures.
 
     Each episode is shown from its first state to its final one. If recording fails, what was at `path` stays.
+    As with `evaluate`, running statistics stand still, and `env` is put back as it was.
 
     Args:
         path: ends in `.gif` or `.mp4`. Missing folders are made.
@@ -52,8 +54,7 @@ def record(
         raise TypeError(f"record needs an EnvBase, got {type(env).__name__}. Wrap a simulator in its adapter.")
     counts = {"episodes": episodes, "max_steps": max_steps} | ({} if max_size is None else {"max_size": max_size})
     for name, value in counts.items():
-        if not hasattr(value, "__index__") or operator.index(value) < 1:
-            raise ValueError(f"{name} must be an integer of at least 1, got {value!r}.")
+        checked_count(name, value, 1)
     if not 0 < fps < math.inf:
         raise ValueError(f"fps must be above 0, got {fps}.")
     path = Path(path)
@@ -62,8 +63,8 @@ def record(
         raise ValueError(f"Expected the path of a .gif or .mp4 file, got {str(path)!r}.")
     _require(_NEEDS[kind])
     write = _write_gif if kind == ".gif" else _write_mp4
-    with torch.no_grad():
-        env.reset(seed=seed)
+    with torch.no_grad(), borrowed(env) as spare_seed:
+        env.reset(seed=spare_seed if seed is None else seed)
         pictures = _fitted(_pictures(Player(env, policy), index, episodes, max_steps), max_size)
         first = next(pictures)  # An env that cannot draw fails here, before anything is on disk.
         with _replacing(path) as draft:

@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageSequence
 
 import marl_envs as me
-from tests.scripted import Arena
+from tests.scripted import Arena, assert_same
 
 
 class Film(Arena):
@@ -77,6 +77,18 @@ def test_the_policy_plays_with_its_memory_and_without_gradients(tmp_path):
 
     me.record(Film(limit=3), policy, tmp_path / "clip.gif", episodes=2)
     assert seen == [(count, False) for count in (0, 1, 2, 0, 1, 2)]
+
+
+def test_training_goes_on_as_if_nothing_had_been_recorded(tmp_path):
+    def second_batch(interlude):
+        env = me.TransformedEnv(Film([2], noise=1.0), me.ObservationNorm(), me.FrameStack(2))
+        env.set_seed(0)
+        collector = me.Collector(env, frames_per_batch=6)
+        next(collector)
+        interlude(env)
+        return next(collector)
+
+    assert_same(second_batch(lambda env: me.record(env, None, tmp_path / "clip.gif")), second_batch(lambda env: None))
 
 
 @pytest.mark.parametrize("name", ["clip.gif", "clip.mp4"])

@@ -100,7 +100,7 @@ class Transform:
 
     @property
     def learning(self) -> bool:
-        """Whether to update what outlives an episode, such as running statistics. False in `check_env_specs`."""
+        """Whether to update what outlives an episode, such as statistics. False in a check or an evaluation."""
         return not self._scene.held
 
     def present(self, key: NestedKey) -> Tensor:

@@ -112,15 +112,13 @@ class RunningNorm(Transform):
 
     def _take_in(self, key: Key, rows: Tensor) -> Moments:
         """Count those of `rows` that are new, unless frozen, and return the statistics of `key`."""
-        if not self.learning:
-            return self._moments[key]
         if self.frozen and not self._informed:
             raise RuntimeError(
                 f"This {type(self).__name__} is frozen but has no statistics. Pass those of the training env as "
                 "`statistics=`, or call load_statistics()."
             )
         fresh = self._scene.fresh[self._levels[key]]
-        if not self.frozen and (count := np.count_nonzero(fresh)):
+        if self.learning and not self.frozen and (count := np.count_nonzero(fresh)):
             counted = None if count == fresh.size else to_device(fresh.reshape(self._pools, -1, 1), rows.device)
             batch = measured(rows.detach(), counted)
             if not math.isfinite(batch["var"].sum()):

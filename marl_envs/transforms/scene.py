@@ -23,7 +23,7 @@ class Scene:
     def __init__(self, layout: Layout, rng: torch.Generator) -> None:
         self.levels, self.device, self.rng = layout.levels, layout.device, rng
         self.held = False
-        """Whether a check is playing the env."""
+        """Whether a check, an evaluation or a recording is playing the env."""
         nobody = {key: np.zeros(level.shape, bool) for key, level in self.levels.items()}
         self.present: Masks = dict(nobody)
         """Has a real observation: it is in the game, or left it on this step."""

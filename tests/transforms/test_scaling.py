@@ -155,7 +155,7 @@ def test_frozen_with_no_statistics_is_an_error():
     me.TransformedEnv(Arena(), unused := me.ObservationNorm())
     for statistics in (None, unused.statistics()):
         with pytest.raises(RuntimeError, match="frozen but has no statistics"):
-            me.TransformedEnv(Arena(), me.ObservationNorm(frozen=True, statistics=statistics)).reset()
+            me.evaluate(me.TransformedEnv(Arena(), me.ObservationNorm(frozen=True, statistics=statistics)))
 
 
 @pytest.mark.parametrize(
