@@ -152,7 +152,7 @@ class VmasEnv(me.EnvBase):
     @property
     def leaking_state(self) -> str | None:
         """The state, shared by all envs, that the scenario's reset of one env changes; None if there is none."""
-        return self._outside_inference(self._resets.leak)  # type: ignore[no-any-return]
+        return self._outside_inference(self._resets.leak)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and not hasattr(type(self), name) and (sim := vars(self).get("unwrapped")):
@@ -186,7 +186,7 @@ class VmasEnv(me.EnvBase):
 
     def _one_step(self, actions: dict[Key, Tensor]) -> dict[Key, Tensor]:
         if self._compiled is not None:
-            return self._compiled(actions)  # type: ignore[no-any-return]
+            return self._compiled(actions)
         with self._stream:
             return self._plain(actions)
 

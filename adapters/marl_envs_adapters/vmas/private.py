@@ -17,7 +17,7 @@ REMADE_EACH_STEP = ("entity_index_map", "forces_dict", "torques_dict")  # attrib
 
 
 def _bare(cls: type, name: str) -> Callable[..., Any]:
-    return inspect.unwrap(getattr(cls, name))  # type: ignore[no-any-return]
+    return inspect.unwrap(getattr(cls, name))
 
 
 def _nothing(**_: object) -> None:

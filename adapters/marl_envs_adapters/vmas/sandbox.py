@@ -36,6 +36,10 @@ class _Untouched(Tensor):
         )
         whole = name in _OVERWRITING or (name == "__setitem__" and _selects_all(args[1]))
         spared = args[0] if args and (blind or whole) else None
+        # How a reset of one env writes its row: x[i] = ..., or torch.where(mask, new, x).
+        target = args[0] if name == "__setitem__" else args[2] if name == "where" and len(args) == 3 else None
+        if type(target) is _Untouched:
+            target.__dict__["patched"] = True
         _touch([*args[spared is not None :], *kwargs.values()])
         if type(spared) is not _Untouched:
             return func(*args, **kwargs)
@@ -228,6 +232,10 @@ class Sandbox:
     def touched(self) -> set[Path]:
         """Return the tensors whose values on entry have been read so far."""
         return {path for path, copy in self._copies.items() if type(copy) is Tensor and "overwritten" not in vars(copy)}
+
+    def consulted(self) -> set[Path]:
+        """Return the touched tensors whose first use was not merely to have some of their rows replaced."""
+        return {path for path in self.touched() if "patched" not in vars(self._copies[path])}
 
     def effects(self) -> Effects:
         """Return what has been done since entry. This ends the watch."""

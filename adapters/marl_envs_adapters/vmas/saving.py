@@ -154,6 +154,7 @@ class _Decoder:
             )
         number, module, name, content = rest
         fits = _name(type(old)) == name and old is not _ABSENT and id(old) not in self._claimed
+        value: Any
         if kind in ("tensor", "array"):
             value = self._tensor(content, old) if kind == "tensor" else self._array(content, path)
         elif kind == "function":

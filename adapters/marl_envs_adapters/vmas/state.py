@@ -8,7 +8,7 @@ import random
 import re
 import types
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +56,9 @@ class Slot(NamedTuple):
         self.holder[self.key] = value
 
 
+_new_slot = functools.partial(tuple.__new__, Slot)  # a third of the cost of calling the class
+
+
 class Attributes:
     """The holder of attributes that live outside a `__dict__`: those of `__slots__`, classes and closure cells."""
 
@@ -85,11 +88,14 @@ class _Items:
 
 
 @functools.lru_cache(maxsize=1024)
-def kind_of(cls: type) -> str:
+def _kind_of(cls: type) -> str:
     """Return how values of a class are treated: a key of `_KINDS`, or "object"."""
     if str(cls.__module__).partition(".")[0] in ("marl_envs", "marl_envs_adapters") and not issubclass(cls, Tensor):
         return "fixed"  # a scenario may refer to the env that wraps it
     return next((kind for kind, bases in _KINDS.items() if issubclass(cls, bases)), "object")
+
+
+kind_of: Callable[[type], str] = _kind_of
 
 
 def is_plain(value: Any) -> bool:
@@ -160,20 +166,21 @@ def _children(
 
 def _attributes(path: Path, owner: Any, names: Collection[str] | None) -> list[tuple[Path, Slot]]:
     holder = getattr(owner, "__dict__", {})
-    found = [((*path, key), Slot(holder, key, owner)) for key in holder if names is None or key in names]
+    found = [((*path, key), _new_slot((holder, key, owner))) for key in holder if names is None or key in names]
     for key in declared_slots(type(owner)):
         if (names is None or key in names) and hasattr(owner, key):
             found.append(((*path, key), Slot(Attributes(owner), key, owner)))
     return found
 
 
-@functools.lru_cache(maxsize=256)
 def declared_slots(cls: type) -> list[str]:
     """Return the attributes that a class keeps in `__slots__`."""
+    if not hasattr(cls, "__slots__"):
+        return []
     return [
         name
         for base in cls.__mro__
-        if "__slots__" in vars(base)
+        if vars(base).get("__slots__")
         for name, member in vars(base).items()
         if isinstance(member, types.MemberDescriptorType)
     ]

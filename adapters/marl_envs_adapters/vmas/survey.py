@@ -36,7 +36,7 @@ def _family(path: Path) -> Path:
 
 def _with_containers(scratch: set[Path], slots: dict[Path, Slot]) -> set[Path]:
     """Add the lists and dicts that hold nothing but scratch."""
-    holding, needed = set(), set()
+    holding, needed = set[Path](), set[Path]()
     for path in reversed(slots):
         if path in holding and path not in needed and kind_of(type(slots[path].get())) in ("list", "dict"):
             scratch.add(path)
@@ -75,7 +75,7 @@ class Survey:
 
     def read_code(self) -> None:
         """Work out what the scenario's code, as it is now, can reach."""
-        values = [((name,), top) for name, top in roots(self.sim).items()]
+        values: list[tuple[Path, Any]] = [((name,), top) for name, top in roots(self.sim).items()]
         values += [(path, slot.get()) for path, slot in walk(self.sim).items()]
         self.reset_reach = Reach(self.sim.scenario, values, RESET_HOOKS)
         self.step_reach = Reach(self.sim.scenario, values, STEP_HOOKS)

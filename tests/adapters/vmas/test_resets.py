@@ -102,6 +102,39 @@ class PromotedAlone(Promoted):
         self.age[rows(env_index)] = 0
 
 
+class PromotedExactly(Promoted):
+    """No made-up past would hit on this one."""
+
+    def restart(self, env_index):
+        if env_index is not None and self.age[env_index] == 5:
+            self.level[env_index] += 1
+        self.age[rows(env_index)] = 0
+
+
+class PromotedByList(Promoted):
+    def prepare(self, size):
+        super().prepare(size)
+        self.earned = [False] * size
+
+    def post_step(self):
+        self.age += 1
+        self.earned[2] = bool(self.age[2] >= 5)
+
+    def restart(self, env_index):
+        self.level[rows(env_index)] = float(env_index is not None and self.earned[env_index])
+        self.age[rows(env_index)] = 0
+
+
+class PromotedBySet(Promoted):
+    def post_step(self):
+        self.age += 1
+        self.winners = {2} if self.age[2] >= 5 else set()
+
+    def restart(self, env_index):
+        self.level[rows(env_index)] = float(env_index in vars(self).get("winners", set()))
+        self.age[rows(env_index)] = 0
+
+
 class Remembering(Promoted):
     """The step keeps the level, and the reset only reads it."""
 
@@ -114,7 +147,9 @@ class Remembering(Promoted):
 
 
 @pytest.mark.parametrize(
-    ("scenario", "method"), [(Promoted, "masked"), (PromotedAlone, "reset_at"), (Remembering, "masked")]
+    ("scenario", "method"),
+    [(Promoted, "masked"), (Remembering, "masked")]
+    + [(alone, "reset_at") for alone in (PromotedAlone, PromotedExactly, PromotedByList, PromotedBySet)],
 )
 def test_a_start_that_depends_on_the_past(scenario, method):
     env = make(scenario)

@@ -16,8 +16,9 @@ from torch import Tensor
 from marl_envs_adapters.vmas import private, quirks
 from marl_envs_adapters.vmas.layout import Key
 from marl_envs_adapters.vmas.resets.guard import Inputs, Settings
+from marl_envs_adapters.vmas.resets.pool import Pool
 from marl_envs_adapters.vmas.resets.probe import Plan, Probe, one_by_one, reads_the_past
-from marl_envs_adapters.vmas.resets.starts import Column, NotVectorisable, Pool, Starts, draw, observe, write
+from marl_envs_adapters.vmas.resets.starts import Column, NotVectorisable, Starts, draw, observe, write
 from marl_envs_adapters.vmas.state import Path, Slot, show
 from marl_envs_adapters.vmas.stepping import PlainStep
 from marl_envs_adapters.vmas.survey import Survey
@@ -115,7 +116,7 @@ class Resets:
         shared = [path for path in starts.read if not self._per_env(path, slots)]
         self._watch(starts.read if plan.method == "pool" else shared, slots)
         if plan.method == "pool":
-            self._pool = Pool(starts, slots)
+            self._pool = Pool(starts, slots, self._survey.stepped)
             return self._pool.take(targets)
         index = torch.from_numpy(targets)
         write(starts.columns, slots, index, index)
@@ -140,8 +141,9 @@ class Resets:
             if not self._settings.unchanged() or (self._pool and not self._pool.starts.columns.keys() <= slots.keys()):
                 self._change_seen = ()
                 return ()
-            for watcher in filter(None, (self._pool, self._inputs)):
-                watcher.bind(slots)
+            for watcher in (self._pool, self._inputs):
+                if watcher is not None:
+                    watcher.bind(slots)
         self._change_seen = None if self._inputs is None else self._inputs.changed()
         return self._change_seen
 
@@ -204,4 +206,4 @@ class Resets:
                 for path, (values, *rest) in pool["columns"].items()
             }
             outputs = {key: value.to(self._step.sim.device, copy=True) for key, value in pool["outputs"].items()}
-            self._pool = Pool(Starts(columns, outputs, self._read), slots, pool["used"])
+            self._pool = Pool(Starts(columns, outputs, self._read), slots, self._survey.stepped, pool["used"])

@@ -45,7 +45,7 @@ class SameLuck(TorchFunctionMode):
 
     def __enter__(self) -> "SameLuck":
         self._before = self._stream.torch_only.read(), host_state()
-        return super().__enter__()  # type: ignore[no-any-return]
+        return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)

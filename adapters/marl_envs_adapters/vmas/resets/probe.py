@@ -53,10 +53,13 @@ class _Index(int):
     """An env index that notes when the scenario tests it, as it may then treat envs that we did not try differently."""
 
     inspected = False
-    __hash__ = int.__hash__
     __eq__, __ne__ = _noting("__eq__"), _noting("__ne__")
     __lt__, __le__, __gt__, __ge__ = _noting("__lt__"), _noting("__le__"), _noting("__gt__"), _noting("__ge__")
     __mod__, __floordiv__, __and__ = _noting("__mod__"), _noting("__floordiv__"), _noting("__and__")
+
+    def __hash__(self) -> int:
+        self.inspected = True
+        return int(self)
 
 
 def _close(a: Tensor, b: Tensor, tolerance: float = 1e-5) -> bool:
@@ -103,7 +106,17 @@ class Probe:
         last = self.sim.num_envs - 1
         if thorough:
             self._push()
+        for path, slot in self.survey.find_for_reset().items():
+            value = slot.get()
+            if not isinstance(value, Tensor) and self.survey.axis(path, slot, value) is not None:
+                raise NotVectorisable(f"a reset uses {show(path)}, which keeps per-env state outside tensors")
         starts = self._compare([last, 0] if thorough else [last], follow=thorough)
+        with self.survey.sandbox() as box:
+            private.reset(self.sim, last)
+            alone = box.consulted() - set(starts.read)
+        for path in filter(alone.__contains__, box.originals):
+            if self.survey.axis(path, box.slots[path], box.originals[path]) is not None:
+                raise NotVectorisable(f"a reset of one env reads {show(path)}, and a reset of all does not")
         # What a reset keeps of the episode before shows only if that episode left something to keep.
         for direction in (1, -1):
             with self.survey.sandbox():

@@ -88,9 +88,9 @@ def _merge(slot: Slot, axis: int, keep: Tensor, old: Any, in_place: bool) -> Non
     new = slot.get()
     if isinstance(new, np.ndarray):
         rows = (slice(None),) * axis + (keep.cpu().numpy(),)
-        merged = new if in_place else new.copy()
-        merged[rows] = old[rows]
-        slot.set(merged)
+        array = new if in_place else new.copy()
+        array[rows] = old[rows]
+        slot.set(array)
         return
     merged = torch.where(along(keep, axis, new), old.to(new.dtype), new)
     if same(merged, new):

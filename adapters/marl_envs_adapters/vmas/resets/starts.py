@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from marl_envs_adapters.vmas import private
@@ -79,85 +77,3 @@ def write(columns: dict[Path, Column], slots: dict[Path, Slot], targets: Tensor,
             live.index_copy_(axis, targets.to(live.device), rows)
         else:
             slot.set(live.index_copy(axis, targets.to(live.device), rows))
-
-
-def _as_records(array: np.ndarray) -> np.ndarray:
-    """View a C-contiguous array as one record for each row, which NumPy copies by index several times faster."""
-    return np.ndarray(len(array), f"V{array.nbytes // len(array)}", array)
-
-
-class _HostColumn:
-    """A column on the CPU, written through NumPy, where a call costs a fraction of torch's."""
-
-    __slots__ = ("array", "constant", "dtype", "holder", "in_place", "key", "records", "rows", "shape", "tensor")
-
-    def __init__(self, column: Column, slot: Slot) -> None:
-        values = np.ascontiguousarray(column.values.numpy())
-        self.holder, self.key, self.in_place = slot.holder, slot.key, column.in_place
-        self.shape, self.dtype = values.shape, values.dtype
-        self.rows = _as_records(values)
-        content = values.tobytes()
-        self.constant = content if content == values[0].tobytes() * len(values) else None
-        self.tensor: Any = None
-        self.array = values
-
-
-class Pool:
-    """Starts that are handed out in order, each once."""
-
-    def __init__(self, starts: Starts, slots: dict[Path, Slot], used: int = 0) -> None:
-        self.starts, self.used = starts, used
-        self.size = len(next(iter(starts.outputs.values())))
-        self._outputs = {key: value.clone() for key, value in starts.outputs.items()}
-        self._host_outputs, self._other_outputs = [], []
-        for key, value in starts.outputs.items():
-            if not _on_host(value):
-                self._other_outputs.append(key)
-            elif not bool((value == value[:1]).all()):
-                self._host_outputs.append((_as_records(self._outputs[key].numpy()), _as_records(value.numpy())))
-        self.bind(slots)
-
-    def bind(self, slots: dict[Path, Slot]) -> None:
-        """Write to these slots from now on."""
-        self._slots = slots
-        columns = self.starts.columns
-        host = [path for path, column in columns.items() if column.axis == 0 and _on_host(column.values)]
-        self._host = [(path, _HostColumn(columns[path], slots[path])) for path in host]
-        self._others = {path: column for path, column in columns.items() if path not in host}
-
-    def take(self, targets: np.ndarray) -> dict[Key, Tensor]:
-        """Start the envs `targets` afresh. Return outputs whose rows `targets` are theirs, until the next call."""
-        first, self.used = self.used, self.used + len(targets)
-        sources = slice(first, self.used)
-        others = self._others
-        for path, column in self._host:
-            live = column.holder[column.key]
-            if live is column.tensor:
-                array = column.array
-            elif live.requires_grad or (array := live.numpy()).shape != column.shape or array.dtype != column.dtype:
-                others = others | {path: self.starts.columns[path]}
-                continue
-            if column.constant is not None and array.tobytes() == column.constant:
-                column.tensor, column.array = live, array
-                continue
-            if not column.in_place:
-                array = array.copy()
-                live = column.holder[column.key] = torch.from_numpy(array)
-            if array.flags.c_contiguous:
-                np.ndarray(self.size, column.rows.dtype, array)[targets] = column.rows[sources]
-                column.tensor, column.array = live, array
-            else:
-                others = others | {path: self.starts.columns[path]}
-        for records, rows in self._host_outputs:
-            records[targets] = rows[sources]
-        if others or self._other_outputs:
-            index, rows_taken = torch.from_numpy(targets), torch.arange(first, self.used)
-            write(others, self._slots, index, rows_taken)
-            for key in self._other_outputs:
-                output = self._outputs[key]
-                output.index_copy_(0, index.to(output.device), self.starts.outputs[key][sources])
-        return self._outputs
-
-
-def _on_host(tensor: Tensor) -> bool:
-    return tensor.device.type == "cpu" and tensor.numel() > 0 and tensor.dtype != torch.bfloat16

@@ -1,0 +1,108 @@
+"""Handing out starts that were made ahead of time, in as few tensor operations as can be."""
+
+from collections import defaultdict, deque
+from collections.abc import Collection
+from operator import attrgetter, getitem, setitem
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl_envs_adapters.vmas.layout import Key
+from marl_envs_adapters.vmas.resets.starts import Column, Starts, write
+from marl_envs_adapters.vmas.state import Path, Slot
+
+_form = attrgetter("shape", "dtype", "device", "requires_grad")
+
+
+def _on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.numel() > 0 and tensor.dtype != torch.bfloat16 and not tensor.requires_grad
+
+
+def _uniform(values: Tensor) -> bool:
+    return torch.equal(values[1:], values[:-1])
+
+
+class _Rows:
+    """Start values `[m, B, ...]` to copy from. NumPy, with each row as one record, is far cheaper than torch."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = values = values.contiguous()
+        self._records = None
+        if _on_host(values):
+            self._records = np.ndarray(values.shape[:2], f"V{values[0, 0].nbytes}", values.numpy())
+
+    def copy_to(self, tensor: Tensor, targets: np.ndarray, sources: slice) -> None:
+        if (records := self._records) is not None:
+            np.ndarray(records.shape, records.dtype, tensor.numpy())[:, targets] = records[:, sources]
+        else:
+            tensor.index_copy_(1, torch.from_numpy(targets).to(tensor.device), self._values[:, sources])
+
+
+class _Bundle:
+    """State tensors of one form that a reset replaces. One `stack` copies them, and one `unbind` hands them back."""
+
+    def __init__(self, columns: dict[Path, Column], slots: dict[Path, Slot], form: tuple[Any, ...]) -> None:
+        self.columns, self._forms = columns, [form] * len(columns)
+        self._holders, self._keys = [slots[path].holder for path in columns], [slots[path].key for path in columns]
+        self._rows = _Rows(torch.stack([column.values.to(form[1]) for column in columns.values()]))
+
+    def restart(self, targets: np.ndarray, sources: slice) -> bool:
+        """Return False, and change nothing, if a tensor has changed its form."""
+        tensors: list[Any] = list(map(getitem, self._holders, self._keys))
+        if list(map(_form, tensors)) != self._forms:
+            return False
+        stacked = torch.stack(tensors).contiguous()
+        self._rows.copy_to(stacked, targets, sources)
+        deque(map(setitem, self._holders, self._keys, stacked.unbind(0)), maxlen=0)
+        return True
+
+
+class Pool:
+    """Starts that are handed out in order, each once. `stepped` holds the tensors that a step is known to write."""
+
+    def __init__(self, starts: Starts, slots: dict[Path, Slot], stepped: Collection[Path], used: int = 0) -> None:
+        self.starts, self.used, self._stepped = starts, used, stepped
+        self.size = len(next(iter(starts.outputs.values())))
+        self._outputs = {key: value.contiguous().clone() for key, value in starts.outputs.items()}
+        varied = [key for key, value in starts.outputs.items() if not _uniform(value)]
+        self._varied = [(self._outputs[key][None], _Rows(starts.outputs[key][None])) for key in varied]
+        self.bind(slots)
+
+    def bind(self, slots: dict[Path, Slot]) -> None:
+        """Write to these slots from now on."""
+        self._slots = slots
+        self._others: dict[Path, Column] = {}
+        self._at_rest: list[tuple[Any, Any, Tensor, np.ndarray, bytes]] = []
+        alike: dict[tuple[Any, ...], dict[Path, Column]] = defaultdict(dict)
+        for path, column in self.starts.columns.items():
+            slot, live = slots[path], slots[path].get()
+            still = path not in self._stepped and column.axis == 0 and _on_host(live)
+            if still and _uniform(live) and torch.equal(live, column.values):
+                # Such as the velocity of a wall: it needs no write for as long as it stays what every start has.
+                array = live.numpy()
+                self._at_rest.append((slot.holder, slot.key, live, array, array.tobytes()))
+            elif column.in_place or column.axis or live.requires_grad or live.shape != column.values.shape:
+                self._others[path] = column
+            else:
+                alike[_form(live)][path] = column
+        self._bundles = [_Bundle(columns, slots, form) for form, columns in alike.items()]
+
+    def take(self, targets: np.ndarray) -> dict[Key, Tensor]:
+        """Start the envs `targets` afresh. Return outputs whose rows `targets` are theirs, until the next call."""
+        for holder, key, tensor, array, content in self._at_rest:
+            if holder[key] is not tensor or array.tobytes() != content:
+                self.bind(self._slots)
+                break
+        sources = slice(self.used, self.used + len(targets))
+        self.used = sources.stop
+        others = self._others
+        for bundle in self._bundles:
+            if not bundle.restart(targets, sources):
+                others = others | bundle.columns
+        if others:
+            write(others, self._slots, torch.from_numpy(targets), torch.arange(sources.start, sources.stop))
+        for output, rows in self._varied:
+            rows.copy_to(output, targets, sources)
+        return self._outputs
