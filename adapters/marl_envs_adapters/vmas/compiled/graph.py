@@ -100,7 +100,7 @@ class Graph:
 
     def _constant(self, tensor: Tensor) -> Node:
         """Return a constant, whose `data` has size 1 along each axis where it does not vary."""
-        bits = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        bits = tensor.detach().cpu().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy()
         bits = bits.reshape(*tensor.shape, tensor.element_size())
         for dim, size in enumerate(tensor.shape):
             first = bits[(slice(None),) * dim + (slice(1),)]
@@ -108,8 +108,10 @@ class Graph:
                 bits = first
         key = (tensor.shape, tensor.dtype, bits.shape, bits.tobytes())
         if key not in self._known:
-            data = tensor.detach()[tuple(map(slice, bits.shape[:-1]))].cpu().clone()
-            self._known[key] = self._new(0, tuple(tensor.shape), tensor.dtype, data=data.contiguous())
+            data = (
+                tensor.detach()[tuple(map(slice, bits.shape[:-1]))].cpu().clone(memory_format=torch.contiguous_format)
+            )
+            self._known[key] = self._new(0, tuple(tensor.shape), tensor.dtype, data=data)
         return self._known[key]
 
     def constant(self, tensor: Tensor) -> Value:
@@ -201,7 +203,7 @@ class Graph:
             node = self._reshape(node, before + after)
         else:
             node = self.add(aten.select.int, (node, axis, span.start), before + after, node.dtype)
-        return Value(node, tuple(None if a in (None, axis) else a - (a > axis) for a in value.axes), shape)  # type: ignore[operator]
+        return Value(node, tuple(None if a in (None, axis) else a - (a > axis) for a in value.axes), shape)
 
     def diagonal(self, value: Value, *where: int) -> Value:
         shape = torch.empty(value.shape, device="meta").diagonal(*where).shape

@@ -140,9 +140,6 @@ def inductor(module: torch.fx.GraphModule, examples: list[Tensor], batch: int) -
         "cpp.threads": 1 if batch < _THREADS_FROM else -1,
         "emulate_precision_casts": True,  # no fused multiply-add on a GPU, so rounding is the plain path's
     }
-    import os, json
-
-    options |= json.loads(os.environ.get("OPT", "{}"))
     mode = FakeTensorMode(shape_env=torch.fx.experimental.symbolic_shapes.ShapeEnv(), static_shapes=True)
     fakes = [mode.from_tensor(example) for example in examples]
     with config.patch(options), torch._guards.tracing(torch._guards.TracingContext(mode)):
@@ -203,4 +200,4 @@ def matcher(examples: Sequence[Tensor]) -> Callable[..., bool]:
     """Return a quick test of whether its arguments have the examples' shapes, strides, dtypes and devices."""
     guards: Any = torch._C._dynamo.guards.TensorGuards
     sizes, strides = [list(each.shape) for each in examples], [list(each.stride()) for each in examples]
-    return guards(*examples, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
+    return guards(*examples, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

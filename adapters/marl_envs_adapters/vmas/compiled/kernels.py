@@ -16,7 +16,7 @@ from marl_envs_adapters.vmas.compiled.internals import Kernel
 Backend = Callable[[fx.GraphModule, list[Tensor], int], Kernel]
 
 # VMAS repeats its contact forces in each substep. Above this size, that work is compiled once and called repeatedly.
-_SPLIT_FROM = 1500
+_SPLIT_FROM = 1200
 # Operators that take numbers, and their forms that take tensors in those places.
 _WITH_TENSORS = {
     getattr(getattr(aten, name), overload): getattr(aten, name).Tensor
@@ -63,6 +63,17 @@ def needed(outputs: Sequence[Node]) -> list[Node]:
     return sorted(found, key=operator.attrgetter("number"))
 
 
+def _pieces(nodes: list[Node]) -> list[list[Node]]:
+    """Cut a long run of nodes, as the time to compile it in one piece grows faster than its length."""
+    length = len(nodes) / (1 + len(nodes) // _SPLIT_FROM)
+    pieces: list[list[Node]] = [[]]
+    for node in nodes:
+        if len(pieces[-1]) >= length and node.op is not operator.getitem:  # a tuple cannot pass between parts
+            pieces.append([])
+        pieces[-1].append(node)
+    return pieces
+
+
 def partition(outputs: Sequence[Node]) -> list[Part]:
     """Cut the graph into parts. The last one returns `outputs`, each as a tensor of its own."""
     nodes = [node for node in needed(outputs) if node.op is not None]
@@ -70,6 +81,7 @@ def partition(outputs: Sequence[Node]) -> list[Part]:
     groups = [nodes]
     if len(nodes) > _SPLIT_FROM and len(set(map(stage, nodes))) > 4:
         groups = [list(group) for _, group in itertools.groupby(sorted(nodes, key=stage), key=stage)]
+    groups = [piece for group in groups for piece in _pieces(group)]
     parts: list[Part] = []
     wanted: set[Node] = set()
     for group in reversed(groups):
@@ -149,7 +161,7 @@ def to_module(part: Part, lifted: Sequence[int], device: torch.device) -> fx.Gra
         made[node] = call(op, *args, **kwargs)
         if node.op is aten.clone.default:
             made[node].meta["strides"] = list(torch.empty(node.shape, device="meta").stride())
-    own = {"memory_format": torch.contiguous_format}
+    own: dict[str, Any] = {"memory_format": torch.contiguous_format}
     graph.output([graph.call_function(aten.clone.default, (fetch(node),), own) for node in part.outputs])
     return fx.GraphModule(torch.nn.Module(), graph)
 

@@ -75,7 +75,7 @@ class Masks:
         with self._unrecorded():
             result = func(*args, **kwargs)
         if planned is not None and isinstance(result, Tensor):
-            self._selections[id(result)] = _Selection(weakref.ref(result), *planned, current_line())
+            self._selections[id(result)] = _Selection(weakref.ref(result), planned[0], planned[1], current_line())
         return result
 
     def refuse_kept(self, tensors: Iterable[Tensor]) -> None:

@@ -83,7 +83,7 @@ class Program:
             changed = range(len(sources))
         others = {i: _span(sources[i]) for i in changed if i not in self._unread}
         for source in self.written if others else ():
-            start, stop = others.pop(source, None) or _span(sources[source])
+            start, stop = others.pop(source) if source in others else _span(sources[source])
             if any(begin < stop and start < end for begin, end in others.values()):
                 return source
         return None

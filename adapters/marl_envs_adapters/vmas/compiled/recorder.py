@@ -186,7 +186,7 @@ class Recorder:
         device = self.device
 
         def again() -> Tensor:
-            return op(*([blank()] if shaped else []), *rest, **kwargs).to(device).contiguous()  # type: ignore[no-any-return]
+            return op(*([blank()] if shaped else []), *rest, **kwargs).to(device).contiguous()
 
         node, value = self.graph.input(result)
         kept = result.to(device, copy=True).contiguous()

@@ -21,7 +21,7 @@ TRUSTED = frozenset(
     | {"abc", "enum", "inspect", "contextlib", "warnings", "weakref", "importlib", "frozen_importlib", "types"}
 )
 _IMPURE_BUILTINS = {"print", "open", "input", "exec", "eval", "breakpoint", "globals", "fromfile"}
-_PURE_OWNERS = (
+_PURE_OWNERS: tuple[type, ...] = (
     *(
         str,
         bytes,
@@ -100,7 +100,7 @@ class Scope:
 
     def foresee(self) -> None:
         """Take in the code of VMAS's engine that the code so far may call, such as a collision not yet come about."""
-        functions = []
+        functions: list[tuple[str, Any]] = []
         for module in ("core", "physics", "utils"):
             for name, item in vars(sys.modules[f"vmas.simulator.{module}"]).items():
                 own = isinstance(item, type) and item.__module__ == f"vmas.simulator.{module}"

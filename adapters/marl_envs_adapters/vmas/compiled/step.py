@@ -106,7 +106,7 @@ class CompiledStep:
     def _refresh(self, program: Program, watch: Watch, actions: Mapping[Key, Tensor]) -> bool:
         """Take in the tensors that were rebound since the last step, and return whether they fit the program."""
         try:
-            tensors = list(map(operator.getitem, watch.holders, watch.keys))
+            tensors: list[Any] = list(map(operator.getitem, watch.holders, watch.keys))
             changed = list(itertools.compress(itertools.count(), map(operator.is_not, tensors, watch.tensors)))
             if not changed:
                 return True
@@ -184,7 +184,8 @@ class CompiledStep:
 
     def _learn(self, seen: Study, setting: list[Any]) -> None:
         """Make a program of a studied step, or wait for a later one, or raise."""
-        for path, kind in seen.after.opaque:
+        if seen.after.opaque:
+            path, kind = seen.after.opaque[0]
             raise self._blame(f"uses {{}}, a {kind.__name__} whose state cannot be watched", path)
         self._study_debt += STUDY_COST
         if self._study_debt > MAX_STUDY_DEBT:
@@ -222,10 +223,9 @@ class CompiledStep:
 
     def _build(self, seen: Study) -> Program:
         program = Program(seen)
-        if shared := self._shared(program, seen.before, seen.actions) or self._shared(
-            program, seen.after, seen.actions
-        ):
-            raise shared
+        for watch in (seen.before, seen.after):
+            if shared := self._shared(program, watch, seen.actions):
+                raise shared
         for i in seen.after.pinned.intersection(program.slots):
             what = "replaces {}, which is in a tuple or a class, or needs gradients"
             raise self._blame(what, seen.after.tensor_paths[i])
@@ -254,9 +254,7 @@ class CompiledStep:
         self._compiles += 1
         again = f" again, since {_spell(self._changed)} changed" if self._changed and self._compiles > 1 else ""
         level = logging.WARNING if self.backend is internals.inductor else logging.DEBUG  # shown with no set-up
-        _log.log(
-            level, "Compiling the VMAS step%s: %d operations. This is quick once torch has cached it.", again, size
-        )
+        _log.log(level, "Compiling the VMAS step%s: %d operations. Later runs load it from a cache.", again, size)
         start = time.perf_counter()
         self._library.build(parts)
         _log.info("Compiled the VMAS step in %.1f s.", time.perf_counter() - start)

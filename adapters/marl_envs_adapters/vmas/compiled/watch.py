@@ -1,4 +1,4 @@
-"""Watching everything that a step can read: its tensors are the graph's inputs, and the rest is baked into the graph."""
+"""Watching all that a step can read: its tensors are the graph's inputs, and the rest is baked into the graph."""
 
 import functools
 import sys
@@ -74,7 +74,11 @@ class Watch:
     @functools.cached_property
     def _same(self) -> Callable[[], bool]:
         """A function that checks every slot, length and object. Written out, that takes half the time of a loop."""
-        rows = {"holder key value": self._slots, "sized size": self._sized, "object kind attributes": self._objects}
+        rows: dict[str, list[Any]] = {
+            "holder key value": self._slots,
+            "sized size": self._sized,
+            "object kind attributes": self._objects,
+        }
         facts = {
             f"{name}{i}": fact
             for names, table in rows.items()
@@ -149,8 +153,8 @@ class Watch:
                     self._open(path, value)
 
     def _open(self, path: Path, value: Any) -> None:
-        kind = type(value)
-        if isinstance(value, types.ModuleType | type) or isinstance(value, _BY_IDENTITY):
+        kind: Any = type(value)
+        if isinstance(value, (types.ModuleType, type, *_BY_IDENTITY)):
             self._note(path, value)
             if self._scope and not isinstance(value, _BY_IDENTITY) and not _is_library(value):
                 self._enter(path, vars(value), self._named(vars(value)))
@@ -224,7 +228,7 @@ def _sameness(slots: int, sized: int, objects: int) -> types.CodeType:
     tests = [f"holder{i}[key{i}] is value{i}" for i in range(slots)]
     tests += [f"len(sized{i}) == size{i}" for i in range(sized)]
     tests += [f"type(object{i}) is kind{i} and object{i}.__dict__ is attributes{i}" for i in range(objects)]
-    return eval(f"lambda: {' and '.join(['True', *tests])}").__code__  # type: ignore[no-any-return]
+    return eval(f"lambda: {' and '.join(['True', *tests])}").__code__
 
 
 def _is_library(value: types.ModuleType | type) -> bool:

@@ -87,7 +87,7 @@ def test_compiled_code_takes_draws_branches_fallbacks_and_changed_numbers():
 
 
 def test_a_repeated_substep_is_compiled_once(monkeypatch):
-    monkeypatch.setattr(kernels, "_SPLIT_FROM", 0)
+    monkeypatch.setattr(kernels, "_SPLIT_FROM", 400)
     twins = Twins("kinematic_bicycle")
     twins.step(3)
     (program,) = twins.fast._programs.values()

@@ -77,8 +77,9 @@ class Twins:
             if isinstance(want, torch.Tensor):
                 if want.dtype != have.dtype or not torch.equal(want, have):
                     # Contact forces are stiff: they magnify rounding many times more than positions do.
+                    name = f"{state.show(path)}: {{}}".format
                     loose = {"atol": 100 * self.tolerance} if path[1] in ("forces_dict", "torques_dict") else {}
-                    torch.testing.assert_close(have, want, rtol=self.tolerance, **close | loose, msg=state.show(path))
+                    torch.testing.assert_close(have, want, rtol=self.tolerance, **close | loose, msg=name)
                     have.detach().copy_(want)  # rounding is not left to grow
             elif state.is_plain(want):
                 assert have == want, state.show(path)
