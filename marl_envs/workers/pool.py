@@ -192,9 +192,9 @@ class WorkerPool:
                     f"{old.fault} It has been lost {len(losses)} times in {now - losses[0]:.0f} s, "
                     "so it is not restarted again."
                 ) from old.fault
-            warnings.warn(
-                f"{old.fault} It is being restarted ({len(losses)} of at most {MAX_RESTARTS} in a short time). "
-                + consequence,
+            warnings.warn(  # The process id also keeps Python from hiding a later one as a repeat.
+                f"{old.fault} Its process, {old.process.pid}, is being restarted ({len(losses)} of at most "
+                f"{MAX_RESTARTS} times in ten minutes). {consequence}",
                 RuntimeWarning,
                 stacklevel=2,
             )

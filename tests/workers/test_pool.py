@@ -383,7 +383,7 @@ def test_rare_failures_do_not_add_up(monkeypatch):
     with WorkerPool([Runner], timeout=None) as pool, pytest.warns(RuntimeWarning) as caught:
         for _ in range(3):
             pool.replace(0, "")
-    assert len(caught) == 3
+    assert len({str(warning.message) for warning in caught}) == 3, "the default filter would hide a repeat"
 
 
 def test_a_replacement_that_dies_at_its_start_counts_as_a_failure(pool):
