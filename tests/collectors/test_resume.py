@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from tensordict.nn import TensorDictModule
 from torch import nn
 
 import marl_envs as me
@@ -148,3 +149,27 @@ def test_what_cannot_be_exact_is_refused():
     collector.env.reset()
     with pytest.raises(RuntimeError, match="stepped or reset since the last batch"):
         collector.state_dict()
+
+
+def torchrl_actor():
+    from torchrl.modules import MultiAgentMLP, ProbabilisticActor
+
+    net = MultiAgentMLP(1, 3, n_agents=2, centralized=False, share_params=False, depth=1, num_cells=4)
+    logits = TensorDictModule(net, [("agents", "observation")], [("agents", "logits")])
+    keys = {"in_keys": [("agents", "logits")], "out_keys": [("agents", "action")]}
+    return ProbabilisticActor(logits, **keys, distribution_class=torch.distributions.Categorical, return_log_prob=True)
+
+
+@pytest.mark.parametrize("build", [me.Collector, lambda env, *args, **kw: me.MultiSyncCollector([env], *args, **kw)])
+def test_torchrls_functional_networks_are_saved_and_sent(build):
+    with (
+        build(arena, torchrl_actor(), frames_per_batch=8, seed=0) as first,
+        build(arena, torchrl_actor(), frames_per_batch=8) as second,
+    ):
+        next(first)
+        second.load_state_dict(through_a_file(first.state_dict()))
+        assert_same(next(first), next(second))
+        for parameter in second.policy.parameters():
+            parameter.data.zero_()
+        second.update_policy_weights_()
+        assert not next(second)["agents", "logits"].any()
