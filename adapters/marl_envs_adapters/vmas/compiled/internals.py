@@ -1,10 +1,13 @@
 """The one place that touches torch's private API: operator schemas, the dispatch hook, and its compiler, Inductor."""
 
 import functools
+import hashlib
+import inspect
 import itertools
 import shutil
 import types
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -119,37 +122,69 @@ def inductor(module: torch.fx.GraphModule, examples: list[Tensor], batch: int) -
 
     The result is called as it is: going through `torch.compile` would cost more in guards than a small step takes.
     """
-    from torch._inductor import config, inductor_prims
+    from torch._inductor import codecache, config
+
+    options = {
+        "pick_loop_orders": False,  # the graph's own order has the batch innermost
+        "comprehensive_padding": False,  # results are contiguous
+        "allow_buffer_reuse": False,  # nor do they share memory with scratch tensors
+        "use_post_grad_passes": False,
+        "reorder_for_peak_memory": False,
+        "cpp.enable_loop_tail_vec": False,  # part-filled vectors are slower than scalars, and VMAS has many axes of 2
+        "cpp.threads": 1 if batch < _THREADS_FROM else -1,
+        "emulate_precision_casts": True,  # no fused multiply-add on a GPU, so rounding is the plain path's
+    }
+    with config.patch(options):
+        path = _shortcut(module, examples, batch)
+        if path is not None and path.exists():
+            call = codecache.PyCodeCache.load(path.read_text()).call
+        else:
+            compiled = _lower_and_compile(module, examples)
+            call = getattr(compiled, "current_callable", compiled)
+            if path is not None and hasattr(compiled, "source_code") and not compiled.constants:
+                codecache.write_atomic(str(path), compiled.source_code, make_dirs=True)
+    return _with_kept_scratch(call, examples) or call  # type: ignore[no-any-return]
+
+
+def _shortcut(module: torch.fx.GraphModule, examples: list[Tensor], batch: int) -> Path | None:
+    """Return where this graph's generated code is kept. Inductor's own cache is reached only after a slow trace."""
+    from torch._inductor import config
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    if config.force_disable_caches or not config.fx_graph_cache or not all(example.is_cpu for example in examples):
+        return None
+    facts: list[Any] = [
+        module.code,
+        [(example.shape, example.dtype) for example in examples],
+        torch.get_default_dtype(),
+    ]
+    facts += [torch.__version__, torch.version.git_version, inspect.getsource(_lower_and_compile), str(pick_vec_isa())]
+    facts += [batch >= _THREADS_FROM and torch.get_num_threads(), config.codegen_config()]
+    return Path(cache_dir(), "marl_envs", hashlib.sha256(repr(facts).encode()).hexdigest())
+
+
+def _lower_and_compile(module: torch.fx.GraphModule, examples: list[Tensor]) -> Any:
+    from torch._inductor import inductor_prims
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
         if not node.kwargs:
             # This copy turns an input round. Inductor would drop it, and read across the grain at every use.
             node.target, node.args = inductor_prims.force_stride_order, (node.args[0], node.meta["strides"])
     module.recompile()
-    options = {
-        "pick_loop_orders": False,  # the graph's own order has the batch innermost
-        "comprehensive_padding": False,  # results are contiguous
-        "allow_buffer_reuse": False,  # nor do they share memory with scratch tensors
-        "use_post_grad_passes": False,
-        "cpp.enable_loop_tail_vec": False,  # part-filled vectors are slower than scalars, and VMAS has many axes of 2
-        "reorder_for_peak_memory": False,
-        "cpp.threads": 1 if batch < _THREADS_FROM else -1,
-        "emulate_precision_casts": True,  # no fused multiply-add on a GPU, so rounding is the plain path's
-    }
-    mode = FakeTensorMode(shape_env=torch.fx.experimental.symbolic_shapes.ShapeEnv(), static_shapes=True)
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
     fakes = [mode.from_tensor(example) for example in examples]
-    with config.patch(options), torch._guards.tracing(torch._guards.TracingContext(mode)):
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
         with mode:
             lowered = make_fx(module, decomposition_table=select_decomp_table())(*fakes)
         lowered.graph.eliminate_dead_code()
         lowered.recompile()
-        compiled: Any = compile_fx_inner(lowered, fakes, is_inference=True)
-    call: Kernel = getattr(compiled, "current_callable", compiled)
-    return _with_kept_scratch(call, examples) or call
+        return compile_fx_inner(lowered, fakes, is_inference=True)
 
 
 def _with_kept_scratch(call: Any, examples: list[Tensor]) -> Kernel | None:

@@ -74,7 +74,8 @@ def views_of(view: View, name: str, args: Sequence[Any], results: Sequence[Tenso
         index = args[1] % view.shape[dim]
         return [view.slice(dim, range(index, index + 1)).reshape(shapes[0])]
     if name == "slice":
-        dim, start, stop, step = [*args, *[0, None, None, 1][len(args) :]]
+        defaults: list[Any] = [0, None, None, 1]
+        dim, start, stop, step = [*args, *defaults[len(args) :]]
         return [view.slice(dim % rank, range(view.shape[dim])[start:stop:step])]
     if name in ("unbind", "split", "split_with_sizes"):
         dim = (*args, 0)[name != "unbind"] % rank

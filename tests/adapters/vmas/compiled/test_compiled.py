@@ -42,7 +42,7 @@ def assert_steps_agree(fast, plain, steps):
         torch.testing.assert_close(got["next"].to_dict(), expected["next"].to_dict(), atol=1e-4, rtol=0)
 
 
-def test_a_compiled_env_agrees_with_the_plain_one_and_disturbs_nothing(caplog):
+def test_a_compiled_env_agrees_with_the_plain_one_and_disturbs_nothing(caplog, monkeypatch):
     fast, plain = pair()
     engine = dict(vars(World))
     generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
@@ -58,13 +58,11 @@ def test_a_compiled_env_agrees_with_the_plain_one_and_disturbs_nothing(caplog):
     (built,) = fast._compiled._library._built.values()
     assert built.kernel.__qualname__.startswith("_with_kept_scratch")
 
-    from torch._dynamo.utils import counters
-
-    hits = counters["inductor"]["fxgraph_cache_hit"]
+    monkeypatch.delattr(internals, "_lower_and_compile")  # so a second env can only load it from the disk
     again, _ = pair()
+    assert_steps_agree(again, plain, 5)
     me.check_env_specs(again)
     assert again.compiled
-    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
 
 
 def test_compiled_code_takes_draws_branches_fallbacks_and_changed_numbers():
