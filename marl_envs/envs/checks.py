@@ -48,8 +48,8 @@ def checked_outputs(layout: Layout, result: Any, required: Table, source: str, c
         if spec is None:
             if check:
                 raise KeyError(
-                    f"{source} returned {public_key(key)!r}, which no spec declares. Add it to observation_spec, "
-                    f"or leave it out. Expected {_names(required)}."
+                    f"{source} returned {public_key(key)!r}, which no spec declares as an output. Add it to "
+                    f"observation_spec, or leave it out. Expected {_names(required)}."
                 )
             del outputs[key]
             continue

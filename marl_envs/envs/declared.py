@@ -1,13 +1,14 @@
 """The part of an env that holds its specs."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from marl_envs.envs.layout import Layout
 from marl_envs.envs.ledger import Ledger
+from marl_envs.envs.reserved import SetOnce
 from marl_envs.episodes.levels import Respawn, respawning
 from marl_envs.leaves import Key, NestedKey, as_key, public_key, resolve_device
 from marl_envs.specs import Composite, EnvSpecs, Leaf, Spec
@@ -36,7 +37,7 @@ class _SpecSlot:
             )
         kind = DoneSpec if self.name == "done_spec" else Composite
         source = {self.leaf_name: spec} if isinstance(spec, Leaf) else spec
-        stored = kind(_at_least(source, env.batch_size), shape=env.batch_size, device=env.device)
+        stored = kind(source, shape=env.batch_size, device=env.device)
         if isinstance(stored, DoneSpec):
             stored.check_shapes()
         env._set_spec(self.name, stored)
@@ -50,6 +51,8 @@ class Declared:
     reward_spec = _SpecSlot("reward")
     done_spec = _SpecSlot("done")
     input_spec = _SpecSlot("action")
+    if not TYPE_CHECKING:
+        batch_size, device = SetOnce(as_size), SetOnce(resolve_device)
 
     def __init__(self, batch_size: Shape, device: Device, respawn: Respawn) -> None:
         self.batch_size = as_size(batch_size)
@@ -98,6 +101,8 @@ class Declared:
     @respawn.setter
     def respawn(self, respawn: Respawn) -> None:
         self.__refuse_if_in_use("respawn")
+        if not isinstance(respawn, bool | Iterable) or isinstance(respawn, torch.Tensor):
+            raise TypeError(f"An env's respawn must be True, False or a list of levels, got {respawn!r}.")
         self.__respawn = respawn if isinstance(respawn, bool | str) else list(respawn)
 
     @property
@@ -146,7 +151,8 @@ class Declared:
         specs = self.__specs
         if self.__ledger is None and name == "done_spec":
             others = (specs["observation_spec"], specs["action_spec"], specs["reward_spec"])
-            complete_specs(*others, specs["done_spec"], map(as_key, self.__group_map))
+            sizes = {as_key(key): len(agents) for key, agents in self.__group_map.items()}
+            complete_specs(*others, specs["done_spec"], sizes)
         if self.__ledger is None and name == "input_spec":
             for key in self.__mirrored:
                 if key in specs[name]:
@@ -171,16 +177,6 @@ class Declared:
             raise
         finally:
             self.__ledger = ledger
-
-
-def _at_least(source: Any, shape: torch.Size) -> dict[Any, Any]:
-    """Lengthen the shapes of nodes that were built without the batch size."""
-    return {
-        key: Composite(_at_least(spec, shape), shape=shape)
-        if isinstance(spec, Composite) and spec.ndim < len(shape)
-        else spec
-        for key, spec in source.items()
-    }
 
 
 def _completed_group_map(specs: EnvSpecs) -> dict[NestedKey, list[str]]:

@@ -1,5 +1,7 @@
 """An env's specs as flat tables, worked out once so that a step need not walk them."""
 
+import warnings
+
 import torch
 
 from marl_envs.episodes.ends import no_flags
@@ -36,9 +38,12 @@ class Layout:
         self.step_outputs: Table = self.observations | self.rewards | self.declared_flags
         """What a `_step` hook must return."""
         self.nodes: Nodes = input_spec.nodes() | specs.reward_spec.nodes() | reset_spec.nodes() | specs.levels
+        for node, size in self.nodes.items():
+            self.nodes[node] = max(size, self.nodes[node[:-1]], key=len)
         self.level_of = {key: owner(key, self.levels) for key in self.inputs | self.results}
         self.action_masks = {key: mask for key in self.actions if (mask := _action_mask_key(key)) in self.observations}
         self._refuse_clashes()
+        self._warn_of_unused_masks()
 
     def zeros(self, table: Table) -> Leaves:
         return {key: spec.zero() for key, spec in table.items()}
@@ -68,6 +73,24 @@ class Layout:
                 raise ValueError(f"observation_spec has {public_key(key)!r}, which is also a flag, reward or action.")
             if key in self.masks.values() and (spec.shape, spec.dtype) != (self.current[key].shape, torch.bool):
                 raise ValueError(f"{key!r} must be {Binary(self.current[key].shape)}, got {spec}.")
+        for key, spec in self.rewards.items():
+            if spec.ndim < len(shape := self.levels[self.level_of[key]].shape):
+                raise ValueError(
+                    f"The reward {public_key(key)!r} must have shape {list(shape)}, got {list(spec.shape)}. "
+                    "Without the trailing 1 it would broadcast against the flags."
+                )
+
+    def _warn_of_unused_masks(self) -> None:
+        used = self.action_masks.values()
+        for key in self.observations:
+            level = self.level_of[key]
+            actions = [public_key(action) for action in self.actions if self.level_of[action] == level]
+            if key[len(level)] == "action_mask" and key not in used and actions:
+                warnings.warn(
+                    f"{public_key(key)!r} is the mask of none of the actions {actions}, so random play ignores it. "
+                    "A mask has its action's key, with 'action_mask' for 'action'.",
+                    stacklevel=1,
+                )
 
 
 def _action_mask_key(action: Key) -> Key:

@@ -58,7 +58,7 @@ class Composite(Spec):
         return spec
 
     def __setitem__(self, key: NestedKey, spec: Spec | Mapping[Any, Any]) -> None:
-        """Store a copy of `spec`. Nodes missing on the way take their parent's shape."""
+        """Store a copy of `spec`. Nodes missing on the way, or built without the batch, take their parent's shape."""
         self._refuse_if_locked()
         name, *rest = as_key(key)
         if rest:
@@ -69,7 +69,10 @@ class Composite(Spec):
             self._specs[name] = child
             return
         if isinstance(spec, Composite | Mapping):
-            spec = type(self)(spec, shape=getattr(spec, "shape", self.shape), device=self.device)
+            shape = getattr(spec, "shape", self.shape)
+            spec = type(self)(
+                spec, shape=self.shape if shape == self.shape[: len(shape)] else shape, device=self.device
+            )
         elif isinstance(spec, Leaf):
             spec = spec.to(self.device)
         else:

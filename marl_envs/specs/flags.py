@@ -1,6 +1,6 @@
 """Done specs, and finding the levels that get flags."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import torch
 
@@ -39,13 +39,19 @@ class DoneSpec(Composite):
 
 
 def complete_specs(
-    observation: Composite, action: Composite, reward: Composite, done: DoneSpec, named_groups: Iterable[Key]
+    observation: Composite, action: Composite, reward: Composite, done: DoneSpec, named_groups: Mapping[Key, int]
 ) -> None:
-    """Give every level all three flags in `done`, and each node one shape in all the specs, in place."""
+    """Give every level all three flags in `done`, and each node one shape in all the specs, in place.
+
+    `named_groups` holds the number of agents in each group of the author's `group_map`.
+    """
     done.check_shapes()
     nodes = _agreed_nodes(observation, action, reward, done)
+    _add_agent_axes(nodes, named_groups, observation.leaves() | action.leaves())
     acting = {*action.nodes(), *reward.nodes(), *done.nodes(), *named_groups}
-    levels = {key[:-1] for key in done.leaves()} | {key[:-1] for key in reward.leaves() if key[-1] == "reward"}
+    # A node that only holds a reward is no level: it could never end, and would keep its parent from ending.
+    paid = {key[:-1] for key in reward.leaves() if key[-1] == "reward"}
+    levels = {key[:-1] for key in done.leaves()} | (paid & action.nodes().keys())
     for node, shape in nodes.items():
         adds_axis = node and len(shape) > len(nodes[node[:-1]]) and _DATA_NODES.isdisjoint(node)
         if adds_axis and (node in acting or (*node, "observation") in observation):
@@ -89,6 +95,16 @@ def _agreed_nodes(observation: Composite, action: Composite, reward: Composite, 
                 f"{public_key(node)!r} has shape {list(nodes[node])} in {sources[node]} but {list(shape)} in {name}."
             )
     return {node: nodes[node] for node in order}
+
+
+def _add_agent_axes(nodes: Nodes, named_groups: Mapping[Key, int], leaves: Mapping[Key, Leaf]) -> None:
+    """Give its agent axis to each named group that was made by nested keys alone, if its leaves have that axis."""
+    for group, size in named_groups.items():
+        if group not in nodes or len(nodes[group]) > len(nodes[group[:-1]]):
+            continue
+        shape = torch.Size((*nodes[group], size))
+        if all(leaf.shape[: len(shape)] == shape for key, leaf in leaves.items() if key[: len(group)] == group):
+            nodes |= {node: max(old, shape, key=len) for node, old in nodes.items() if node[: len(group)] == group}
 
 
 def _widen(spec: Composite, node: Key, shape: torch.Size) -> None:
