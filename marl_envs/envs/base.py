@@ -13,12 +13,24 @@ from marl_envs.envs.checks import check_form, checked_inputs, checked_outputs
 from marl_envs.envs.declared import Declared
 from marl_envs.envs.frames import render_batch
 from marl_envs.envs.layout import Layout, Table
-from marl_envs.envs.mdp import fitted_nodes, forget, require_fit, starting
+from marl_envs.envs.mdp import fitted_nodes, forget, require_fit, same_value, starting
 from marl_envs.envs.player import Policy
+from marl_envs.envs.reserved import check_subclass
 from marl_envs.envs.rollout import roll_out
 from marl_envs.episodes.levels import Respawn, name_entry
 from marl_envs.episodes.masks import Masks, read_masks, touched_envs
-from marl_envs.leaves import Leaves, Nodes, cloned, flatten, nest, resolve_device, split_next, to_device, with_next
+from marl_envs.leaves import (
+    Leaves,
+    Nodes,
+    cloned,
+    flatten,
+    nest,
+    public_key,
+    resolve_device,
+    split_next,
+    to_device,
+    with_next,
+)
 from marl_envs.saving import State, load_or_roll_back, seal, unseal
 from marl_envs.seeds import action_seed, checked_seed, next_seed
 from marl_envs.specs.base import Device, Shape
@@ -35,7 +47,8 @@ class EnvBase(Declared, ABC):
         batch_size: the leading dimensions `B` of all data; it may be empty.
         respawn: whether a level below the root restarts as soon as it ends, or a list of the levels that do.
         run_type_checks: whether each step checks keys, shapes and dtypes, and the values of actions.
-        batch_locked: False lets an env that keeps its state in the TensorDict take any batch size.
+        batch_locked: False lets an env that keeps its state in the TensorDict take any batch size. By default,
+            the class attribute, which is True.
 
     >>> import marl_envs as me
     >>> class Coin(me.EnvBase):
@@ -51,6 +64,12 @@ class EnvBase(Declared, ABC):
     torch.Size([4, 3, 1])
     """
 
+    batch_locked = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        check_subclass(cls)
+
     def __init__(
         self,
         batch_size: Shape = (),
@@ -58,11 +77,12 @@ class EnvBase(Declared, ABC):
         *,
         respawn: Respawn = True,
         run_type_checks: bool = True,
-        batch_locked: bool = True,
+        batch_locked: bool | None = None,
     ) -> None:
         super().__init__(batch_size, device, respawn)
         self.run_type_checks = run_type_checks
-        self.batch_locked = batch_locked
+        if batch_locked is not None:
+            self.batch_locked = batch_locked
         self.rng = torch.Generator(self.device)
         self._action_rng = torch.Generator(self.device)
         self.rng.seed()
@@ -120,6 +140,8 @@ class EnvBase(Declared, ABC):
 
         With masks, keys of `td` that the env does not know count as policy memory: they come back zeroed under them.
         """
+        if isinstance(options.get("tensordict"), TensorDictBase):
+            raise TypeError("reset() takes its TensorDict as the first argument, td; other keywords go to the hook.")
         nodes: Nodes = {}
         given = split_next(self.__read(td, nodes, stepping=False))[0]
         if td is None and not self.batch_locked:
@@ -188,13 +210,17 @@ class EnvBase(Declared, ABC):
         if max_steps < 1:
             raise ValueError(f"max_steps must be at least 1, got {max_steps}.")
         nodes: Nodes = {}
-        given = split_next(self.__read(tensordict, nodes, stepping=not auto_reset))[0]
+        given, after = split_next(self.__read(tensordict, nodes, stepping=not auto_reset))
         if auto_reset:
             given |= flatten(self.reset(tensordict))
+        elif ("done",) in after and self.batch_locked:
+            raise ValueError("This TensorDict is a step that was already taken. Go on from step_mdp(tensordict).")
         return roll_out(self, max_steps, policy, given, nodes, callback, break_when_any_done, auto_cast_to_device)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed this env and return a seed for the next one. `static_seed` gives all copies in a runner the same."""
+        if not isinstance(self.rng, torch.Generator):
+            raise TypeError("self.rng must stay a torch.Generator. Give yours another name, and seed it in _set_seed.")
         self._last_seed = seed = checked_seed(seed)
         self.rng.manual_seed(seed)
         self._action_rng.manual_seed(action_seed(seed))
@@ -257,6 +283,9 @@ class EnvBase(Declared, ABC):
     _mend: Callable[[Leaves, Leaves, Layout], None] | None = None
     """Set by a runner that can lose a step. It rebinds leaves of a transition's two sides, after all transforms."""
 
+    _hides_unlocked = False
+    """Set by a runner or wrapper around an env that is not batch-locked. That env does not get a caller's state."""
+
     def _accept(self, given: Leaves) -> Leaves:
         """Check that a step can be taken with `given`. Return its declared inputs, and any observations in it."""
         self._require_open()
@@ -271,7 +300,7 @@ class EnvBase(Declared, ABC):
         """Step with accepted `inputs`, and return the completed results."""
         ledger = self._ledger
         try:
-            return ledger.step(self.__call_hook(self._step, ledger.current | inputs, {}, ledger.layout.step_outputs))
+            return ledger.step(self.__call_hook("_step", ledger.current | inputs, {}, ledger.layout.step_outputs))
         except BaseException:
             ledger.fail()
             raise
@@ -286,7 +315,7 @@ class EnvBase(Declared, ABC):
             running | inputs | {(*key, "_reset"): to_device(mask.copy(), self.device) for key, mask in masks.items()}
         )
         try:
-            return ledger.reset(masks, self.__call_hook(self._reset, given, options, ledger.layout.observations))
+            return ledger.reset(masks, self.__call_hook("_reset", given, options, ledger.layout.observations))
         except BaseException:
             ledger.fail(touched)
             raise
@@ -356,10 +385,26 @@ class EnvBase(Declared, ABC):
                 raise ValueError(
                     f"Expected a TensorDict of batch size {list(self.batch_size)}, got {list(td.batch_size)}."
                 )
+            if stepping and self._hides_unlocked:
+                self.__require_current(given)
             return given
         self._rebatch(td.batch_size)
         self._ledger.read(given, stepping)
         return given
+
+    def __require_current(self, given: Leaves) -> None:
+        current, layout = self._ledger.current, self._ledger.layout
+        for key in layout.observations:
+            if (
+                key in given
+                and key in current
+                and key not in layout.inputs
+                and not same_value(current[key], given[key])
+            ):
+                raise ValueError(
+                    f"{public_key(key)!r} is not the current one, and a {type(self).__name__} steps only from there, "
+                    "even if the env inside has batch_locked=False. Step that env directly."
+                )
 
     def __transition(self, td: TensorDictBase, reset: bool) -> TensorDict:
         nodes: Nodes = {}
@@ -369,10 +414,10 @@ class EnvBase(Declared, ABC):
         inputs, ledger = self._accept(now), self._ledger
         layout, acted_on = ledger.layout, ledger.current
         memory = {key: value for key, value in memory.items() if key not in layout.results}
-        for key, value in memory.items():
-            require_fit(key, value, layout.nodes)
-        results, following = self._step_reset_leaves(inputs) if reset else (self._step_leaves(inputs), {})
         nodes = fitted_nodes(nodes, layout)
+        for key, value in memory.items():
+            require_fit(key, value, nodes)
+        results, following = self._step_reset_leaves(inputs) if reset else (self._step_leaves(inputs), {})
         if self._mend is not None:
             self._mend(mended := acted_on | now, results := dict(results), layout)
             td.update(nest(mended, nodes, self.device))
@@ -383,12 +428,10 @@ class EnvBase(Declared, ABC):
         memory = forget(layout, memory, starting(layout, ledger.flags))
         return nest(cloned(kept | memory | following) if reset else {}, nodes, self.device)
 
-    def __call_hook(
-        self, hook: Callable[..., Any], given: Leaves, options: Mapping[str, Any], required: Table
-    ) -> Leaves:
+    def __call_hook(self, hook: str, given: Leaves, options: Mapping[str, Any], required: Table) -> Leaves:
         layout = self._ledger.layout
         td = nest(given, layout.nodes, self.device)
-        result, source = hook(td, **options), f"{type(self).__name__}.{hook.__name__}"
+        result, source = getattr(self, hook)(td, **options), f"{type(self).__name__}.{hook}"
         if result is td:
             raise RuntimeError(
                 f"{source} returned its input. It must return a new TensorDict and leave its input alone."

@@ -4,10 +4,10 @@ import secrets
 from collections.abc import Iterable, Iterator
 
 import torch
-from torch import Tensor
 
 from marl_envs.envs.base import EnvBase
 from marl_envs.envs.layout import Layout
+from marl_envs.envs.mdp import same_value
 from marl_envs.episodes.levels import Level, name_entry
 from marl_envs.generators import global_generators_kept
 from marl_envs.leaves import Key, Leaves, cloned, flatten, nest, public_key, split_next, to_host, where
@@ -86,7 +86,7 @@ def _play(env: EnvBase, steps: int, seed: int) -> Iterator[tuple[Leaves, list[Ke
         given = cloned(flatten(env.rand_action(td)))
         step, td = env.step_and_maybe_reset(td)
         leaves = flatten(step)
-        yield leaves, [key for key in given if key[-1] != "mask" and not _same(given[key], leaves[key])]
+        yield leaves, [key for key in given if key[-1] != "mask" and not same_value(given[key], leaves[key])]
 
 
 def _out_of_range(layout: Layout, key: Key, leaves: Leaves) -> str | None:
@@ -172,8 +172,4 @@ def _can_end_alone(layout: Layout, level: Level) -> bool:
 
 
 def _differing(first: Leaves, second: Leaves, keys: Iterable[Key]) -> list[object]:
-    return [public_key(key) for key in keys if key in first and not _same(first[key], second[key])]
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
+    return [public_key(key) for key in keys if key in first and not same_value(first[key], second[key])]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 
 from marl_envs.envs.layout import Layout
 from marl_envs.episodes.masks import Masks
@@ -19,12 +20,13 @@ from marl_envs.leaves import (
     split_next,
     to_device,
     where,
-    with_next,
 )
 
 
 def step_mdp(tensordict: TensorDictBase) -> TensorDict:
     """Return the next step's input: a copy of a transition with `"next"` moved to the root, less actions and rewards.
+
+    It knows them by name: they are, or are under, `"action"` and `"reward"`.
 
     >>> import torch
     >>> step = TensorDict({"observation": 0, "action": 1, "next": {"observation": 5, "reward": torch.ones(1)}})
@@ -68,9 +70,22 @@ def require_fit(key: Key, value: object, nodes: Nodes) -> None:
 
 
 def fitted_nodes(given: Nodes, layout: Layout) -> Nodes:
-    """Return the env's nodes, and those of a caller's that add an axis. The others take their parent's batch size."""
-    nodes = with_next(layout.nodes)
-    return {key: size for key, size in given.items() if len(size) > len(nodes[owner(key, nodes)])} | layout.nodes
+    """Return the env's nodes, and those of a caller's that add an axis, on either side of a step and without "next".
+
+    The others take their parent's batch size.
+    """
+    nodes = dict(layout.nodes)
+    for key, size in given.items():
+        node = key[1:] if key[:1] == ("next",) else key
+        if node not in nodes and len(size) > len(nodes[owner(node, nodes)]):
+            nodes[node] = size
+    return nodes
+
+
+def same_value(first: Tensor, second: Tensor) -> bool:
+    """Compare two leaves, with NaN equal to itself."""
+    second = second.to(first.device)
+    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def _is_reward(key: Key) -> bool:

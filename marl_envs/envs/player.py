@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from tensordict import TensorDictBase
 
-from marl_envs.envs.mdp import fitted_nodes, forget, require_fit, starting
+from marl_envs.envs.mdp import fitted_nodes, forget, require_fit, same_value, starting
 from marl_envs.leaves import Key, Leaves, Nodes, as_key, cloned, flatten, nest, owner, split_next, with_next
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class Player:
         self._carried = {key: given[key] for key in given if key not in layout.results and key not in layout.actions}
         self._fitted: set[Key] = set(layout.inputs | layout.results)
         self._last: tuple[Leaves, Leaves] | None = None
+        self._presumed: list[Key] = []
         self.declared = self._declared_outputs()
         """Zeros for each key that the policy writes, if its `spec` covers them all."""
         self._blank = split_next(self.declared or {})[1]
@@ -68,8 +69,12 @@ class Player:
             if out is not None:
                 raise TypeError(f"A policy must return a TensorDict, got {type(out).__name__}.")
             out = td
-        written = flatten(out, self.nodes)
+        if self.env._ledger.current is not self._seen:
+            self._rejoin()
+        written = flatten(out)
         if not self._fitted.issuperset(written):
+            flatten(out, nodes := dict(self.nodes))
+            self.nodes = with_next(fitted_nodes(nodes, self.layout))
             for key in written.keys() - self._fitted:
                 require_fit(key, written[key], self.nodes)
                 self._fitted.add(key)
@@ -88,6 +93,8 @@ class Player:
         """Take a step and return its two sides. Without `reset`, call `restart` before the next one."""
         env, layout = self.env, self.layout
         now, memory = self.act(random)
+        if self._presumed:
+            now, memory = self._confirm_memory(now, memory)
         inputs = env._accept(now)
         if reset:
             results, self.current = env._step_reset_leaves(inputs)
@@ -107,8 +114,14 @@ class Player:
 
     def restart(self) -> None:
         """Reset what has ended, if the last step did not."""
+        if self.overtaken:
+            self._rejoin()
         ledger = self.env._ledger
         if (masks := ledger.due()) is not None:
+            if self._last is None and self.policy is not None:
+                # Until the policy has run, any key from the caller may be its memory.
+                self._presumed = [key for key in self._carried if key not in self.memory]
+                self.memory |= {key: self._carried[key] for key in self._presumed}
             extra = {key: value for key, value in self._carried.items() if key in self.layout.inputs}
             self.current = (
                 self.env._reset_ended(*self._last) if self._last else self.env._reset_leaves(masks, extra, {})
@@ -120,8 +133,32 @@ class Player:
         """Truncate each episode that outlived the last step, which did not reset. Return that step's new `results`."""
         ledger, root = self.env._ledger, self.layout.root
         results = ledger.add_ends(results, {root.truncated: ~ledger.flags[root.done]})
+        self._seen = ledger.current
         self.restart()
         return results
+
+    def _confirm_memory(self, now: Leaves, memory: Leaves) -> tuple[Leaves, Leaves]:
+        """Act again if a caller's key that was zeroed as memory has proved to be a constant."""
+        presumed, self._presumed = self._presumed, []
+        zeroed = {key: self.memory.pop(key) for key in presumed}
+        constants = [key for key in presumed if key not in memory and same_value(now[key], zeroed[key])]
+        if all(same_value(zeroed[key], self._carried[key]) for key in constants):
+            return now, memory
+        self.memory |= {key: zeroed[key] for key in presumed if key in memory}
+        return self.act()
+
+    def _rejoin(self) -> None:
+        """Go on after a policy or callback has used the env, if play can."""
+        env, seen = self.env, self._seen
+        if not env.batch_locked:
+            env._rebatch(self.layout.batch_size)
+            env._ledger.read(seen, stepping=True)
+        elif not all(same_value(seen[key], value) for key, value in env._ledger.snapshot().items()):
+            raise RuntimeError(
+                "The policy or callback stepped or reset the env that it is playing in, so the episodes cannot go on. "
+                "Give it an env of its own, or put this one back with load_state_dict()."
+            )
+        env._ledger.current = seen
 
     def _forget(self) -> None:
         flags = self.env._ledger.flags

@@ -39,9 +39,10 @@ def roll_out(
         now = {key: torch.zeros_like(value) for key, value in player.memory.items()} | now
         step = now | {("next", *key): value for key, value in after.items()}
         steps.append({key: value.to(env.device, copy=True) for key, value in step.items()})
+        ended = break_when_any_done and env._ledger.flags["done",].any()
         if callback is not None:
             callback(env, nest(cloned(steps[-1]), player.nodes, env.device))
-        if break_when_any_done and ledger.flags[ledger.layout.root.done].any():
+        if ended:
             break
     return nest_in_time(_stacked(steps, len(player.nodes[()])), player.nodes, len(steps), env.device)
 

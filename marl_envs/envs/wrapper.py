@@ -33,6 +33,9 @@ class Wrapper(Compound):
         self.base_env = env
         self._declare(specs)
         self._mend = env._mend
+        self._hides_unlocked = env._hides_unlocked or not env.batch_locked
+        if not env.batch_locked:
+            env._rebatch(env.batch_size)
         self._base_current: Leaves | None = None
         self._depth: int = env._depth + 1 if isinstance(env, Wrapper) else 0
         self._last_seed = env._last_seed

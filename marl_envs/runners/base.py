@@ -32,6 +32,7 @@ class Runner(Compound):
             run_type_checks = any(profile.run_type_checks for profile in profiles)
         super().__init__((len(profiles), *inner.batch_size), inner.device, run_type_checks=run_type_checks)
         self._declare(inner.expand(self.batch_size))
+        self._hides_unlocked = any(profile.unlocked for profile in profiles)
         self._identities = [profile.identity for profile in profiles]
         seeds = [profile.seed for profile in profiles if profile.seed is not None]
         self._shared_seed = len(set(seeds)) < len(seeds)

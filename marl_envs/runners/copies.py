@@ -28,6 +28,7 @@ class Profile:
     seed: int | None
     identity: str
     caveat: str | None
+    unlocked: bool
 
 
 def listed_factories(n: int, factory: Factory | Sequence[Factory]) -> list[Factory]:
@@ -48,6 +49,8 @@ def built(factory: Factory) -> EnvBase:
     env = factory()
     if not isinstance(env, EnvBase):
         raise TypeError(f"The factory returned {type(env).__name__}, not an EnvBase. Wrap a simulator in its adapter.")
+    if not env.batch_locked:
+        env._rebatch(env.batch_size)
     return env
 
 
@@ -57,7 +60,8 @@ def require_room(first: EnvBase, n: int) -> None:
 
 
 def profile(env: EnvBase, _: None = None) -> Profile:
-    return Profile(env._ledger.layout.specs, env.run_type_checks, env._last_seed, env._identity(), env._runner_caveat())
+    specs, unlocked = env._ledger.layout.specs, env._hides_unlocked or not env.batch_locked
+    return Profile(specs, env.run_type_checks, env._last_seed, env._identity(), env._runner_caveat(), unlocked)
 
 
 def seed(env: EnvBase, seeding: tuple[int, bool]) -> None:
