@@ -18,7 +18,7 @@ _KNOWN_LIMITS = {
 }
 
 
-def rows(num_envs: int = 20) -> Iterator[dict[str, str]]:
+def rows(num_envs: int = 4) -> Iterator[dict[str, str]]:
     """Yield each scenario's `id`, `groups`, `resets` (the method), `why`, `leak` and `limits`.
 
     A scenario that fails `check_env_specs` raises.

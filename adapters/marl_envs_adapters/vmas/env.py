@@ -94,6 +94,7 @@ class VmasEnv(me.EnvBase):
         self._plain = PlainStep(sim, self._layout, self._stream)
         self._resets = Resets(self._plain, self._survey, self._name)
         self._compiled: Any = None
+        self._rehearsed = False
         if compile:
             from marl_envs_adapters.vmas.compiled import CompiledStep
 
@@ -165,7 +166,7 @@ class VmasEnv(me.EnvBase):
         return {**vars(self), "_resets": self._resets.state_dict()}  # a copy of a NumPy view would be a view no more
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _rehearsed=False)
         self._survey.read_code()
         self._resets = Resets(self._plain, self._survey, self._name)
         self._resets.load_state_dict(state["_resets"])
@@ -186,9 +187,28 @@ class VmasEnv(me.EnvBase):
 
     def _one_step(self, actions: dict[Key, Tensor]) -> dict[Key, Tensor]:
         if self._compiled is not None:
+            if not self._rehearsed:
+                self._rehearse(actions)
             return self._compiled(actions)
         with self._stream:
             return self._plain(actions)
+
+    def _rehearse(self, actions: dict[Key, Tensor]) -> None:
+        """Take the plain steps that precede compiling in a sandbox.
+
+        They round differently, so a resumed run that took them for real would part from the run that was saved.
+        """
+        position, before = self._stream.state_dict(), self._compiled.compiled_steps
+        try:
+            with self._survey.sandbox() as box:
+                box.stop_watching()
+                for _ in range(8):
+                    if self._compiled.active and self._compiled.compiled_steps == before:
+                        self._compiled(actions)
+        finally:
+            self._stream.load_state_dict(position)
+            self._compiled.compiled_steps = before
+        self._rehearsed = True
 
     def _reset(self, tensordict: TensorDictBase, **options: Any) -> dict[Key, Tensor]:
         if options:
@@ -249,13 +269,16 @@ class VmasEnv(me.EnvBase):
             "stream": self._stream.state_dict(),
             "resets": self._resets.state_dict(),
             "reseeded": self._reseeded,
+            "stepped aside": self._compiled and self._compiled.reason,
         }
 
     def _load_state_dict(self, state: dict[str, Any]) -> None:
         self._outside_inference(saving.load, self._survey, state["simulator"])
         self._stream.load_state_dict(state["stream"])
         self._outside_inference(self._resets.load_state_dict, state["resets"])
-        self._reseeded = state["reseeded"]
+        self._reseeded, self._rehearsed = state["reseeded"], False
+        if self.compiled and state.get("stepped aside"):
+            self._compiled.reason = state["stepped aside"]
 
 
 def _settled(sim: Any, num_envs: int | None, device: Any, options: dict[str, Any]) -> tuple[int, torch.device]:

@@ -245,7 +245,7 @@ class Sandbox:
         written |= now.keys() - self.originals.keys()
         _touch([now[path] for path in written])  # moving a tensor to another slot reads it
         read = self.touched() | (self.originals.keys() - self._copies.keys())
-        self._release()
+        self.stop_watching()
         in_place = {
             path
             for path, copy in self._copies.items()
@@ -257,12 +257,13 @@ class Sandbox:
         }
         return Effects(now, read, written | in_place, in_place, differences(self.summary, summarise(self._sim, slots)))
 
-    def _release(self) -> None:
+    def stop_watching(self) -> None:
+        """Make the copies ordinary tensors."""
         for copy in self._copies.values():
             copy.__class__ = Tensor
 
     def __exit__(self, *_: object) -> None:
-        self._release()
+        self.stop_watching()
         for value, content in self._contents.values():
             if isinstance(value, dict | set):
                 value.clear()

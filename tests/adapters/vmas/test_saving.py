@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from marl_envs_adapters import VmasEnv
+from marl_envs_adapters.vmas.compiled import CompiledStep, kernels
 from tests.adapters.vmas.scenarios import Clock, advance, make, reset_some
 from tests.scripted import assert_same
 
@@ -81,6 +82,19 @@ def test_a_loaded_env_goes_on_bit_for_bit(scenario):
         assert_same(go_on(other), expected)
 
 
+@pytest.mark.parametrize("steps", [0, 1, 5])
+def test_a_compiled_env_goes_on_bit_for_bit(steps, monkeypatch):
+    monkeypatch.setattr(CompiledStep, "backend", staticmethod(kernels.uncompiled))
+    env, other = make(Clock, 9, compile=True), VmasEnv(Clock, 9, compile=True)
+    td = env.reset()
+    for _ in range(steps):
+        td = env.step_and_maybe_reset(env.rand_action(td))[1]
+    other.load_state_dict(env.state_dict())
+    before = env._compiled.compiled_steps
+    assert_same(go_on(env), go_on(other))
+    assert other._compiled.compiled_steps == env._compiled.compiled_steps - before >= 6
+
+
 def test_a_setting_changed_just_before_saving_is_restored_and_obeyed():
     env, other = make(Clock), VmasEnv(Clock, 4)
     reset_some(env, 0)
@@ -97,6 +111,7 @@ def test_in_a_new_process(tmp_path):
     torch.save(env.state_dict(), tmp_path / "state.pt")
     script = """
 import sys, torch
+from marl_envs_adapters.vmas.compiled import CompiledStep, kernels
 from tests.adapters.vmas.test_saving import VmasEnv, go_on
 env = VmasEnv("navigation", 4, max_steps=4)
 env.load_state_dict(torch.load(sys.argv[1] + "/state.pt"))

@@ -124,8 +124,8 @@ class Probe:
                 self._compare([last // 2], follow=False)
         if self.sim.grad_enabled:
             return Plan("masked", "starts made ahead of time would not carry gradients")
-        if (path := reads_the_past(starts)) is not None:
-            return Plan("masked", f"a reset depends on {show(path)} from the episode before")
+        if (past := reads_the_past(starts)) is not None:
+            return Plan("masked", f"a reset depends on {show(past)} from the episode before")
         rows = {show(path): column.values.movedim(column.axis, 0) for path, column in starts.columns.items()}
         for name, values in (rows | {".".join(key): value for key, value in starts.outputs.items()}).items():
             if not _close(values, values[:1].expand_as(values)):
