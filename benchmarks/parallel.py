@@ -2,7 +2,8 @@
 
 Every contender plays random actions that were drawn beforehand, and a frame is one step of one env. Ours runs through
 `Collector` with checks on, and keeps both sides of every transition. SuperSuit's observations are copied into one
-standing buffer, the least that a learner does. The others keep nothing.
+standing buffer, the least that a learner does. The others keep nothing. No peer fetches the game's `state()`, so we
+leave it out too, and report what it costs.
 """
 
 import contextlib
@@ -61,9 +62,8 @@ def raw_loop(name: str, envs: int, steps: int) -> Iterator[Work]:
 
 
 @contextlib.contextmanager
-def ours(name: str, envs: int, steps: int, workers: int = 2) -> Iterator[Work]:
-    options = {"state": False} if name == PISTONBALL else {}  # A second, large picture that no peer fetches.
-    with me.make(f"pettingzoo:{name}", num_envs=envs, num_workers=workers, seed=0, **options) as env:
+def ours(name: str, envs: int, steps: int, workers: int = 2, state: bool = False) -> Iterator[Work]:
+    with me.make(f"pettingzoo:{name}", num_envs=envs, num_workers=workers, seed=0, state=state) as env:
         [key] = env.action_keys
         actions, clock = [env.action_spec[key].rand() for _ in range(steps)], iter(range(sys.maxsize))
         policy = lambda td: td.set(key, actions[next(clock) % steps])  # noqa: E731
@@ -134,6 +134,7 @@ def speed(name: str, envs: int, steps: int, *, over_raw: float | None, rounds: i
         f"TorchRL with {envs} processes": torchrl(name, envs, steps, envs),
         "raw": raw_loop(name, envs, steps),
         "ours": ours(name, envs, steps),
+        "with state": ours(name, envs, steps, state=True),
     }
     with contextlib.ExitStack() as stack:
         rates = race({who: stack.enter_context(manager) for who, manager in contenders.items()}, rounds=rounds)
@@ -142,6 +143,8 @@ def speed(name: str, envs: int, steps: int, *, over_raw: float | None, rounds: i
     for peer, goal in (("raw", over_raw), ("SuperSuit", 1.0), (best, 1.0)):
         detail = f"{rates['ours']:,.0f} against {rates[peer]:,.0f} frames/s"
         yield Result(f"{title}: ours / {peer}", rates["ours"] / rates[peer], at_least=goal, detail=detail)
+    detail = f"{rates['with state']:,.0f} frames/s; the raw loop does not call state()"
+    yield Result(f"{title}: ours with state(), the default / raw", rates["with state"] / rates["raw"], detail=detail)
 
 
 def in_new_interpreter(expression: str) -> float:
