@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 import marl_envs as me
@@ -23,7 +24,7 @@ ENVS, STEPS, WORKERS = 32, 100, 2
 FRAMES = ENVS * STEPS
 
 
-class Mlp(nn.Module):
+class Mlp(TensorDictModuleBase):
     def __init__(self, group: str) -> None:
         super().__init__()
         self.group = group
