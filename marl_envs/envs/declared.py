@@ -11,7 +11,7 @@ from marl_envs.envs.ledger import Ledger
 from marl_envs.envs.reserved import SetOnce
 from marl_envs.episodes.levels import Respawn, respawning
 from marl_envs.leaves import Key, NestedKey, as_key, public_key, resolve_device
-from marl_envs.specs import Composite, EnvSpecs, Leaf, Spec
+from marl_envs.specs import Composite, EnvSpecs, Spec
 from marl_envs.specs.base import Device, Shape, as_size
 from marl_envs.specs.flags import DoneSpec, complete_specs
 
@@ -29,6 +29,8 @@ class _SpecSlot:
         return self if env is None else env._get_spec(self.name)
 
     def __set__(self, env: "Declared", spec: Spec) -> None:
+        if "batch_size" not in vars(env):
+            raise RuntimeError(f"Call super().__init__() before setting {self.name}.")
         if not isinstance(spec, Spec):
             raise TypeError(f"{self.name} must be a Composite, got {type(spec).__name__}.")
         if isinstance(spec, Composite) and spec.shape != env.batch_size[: spec.ndim]:
@@ -36,7 +38,7 @@ class _SpecSlot:
                 f"{self.name} must have the env's batch size, {list(env.batch_size)}, got {list(spec.shape)}."
             )
         kind = DoneSpec if self.name == "done_spec" else Composite
-        source = {self.leaf_name: spec} if isinstance(spec, Leaf) else spec
+        source = spec if isinstance(spec, Composite) else {self.leaf_name: spec}
         stored = kind(source, shape=env.batch_size, device=env.device)
         if isinstance(stored, DoneSpec):
             stored.check_shapes()

@@ -170,6 +170,8 @@ class Player:
         if out_keys is None or not hasattr(spec, "items"):
             return None
         leaves = {as_key(key): leaf for key, leaf in spec.items(True, True) if leaf is not None}  # type: ignore[union-attr]
+        # A spec may leave out the batch. Its actions show that, where a size that equals the batch's would hide it.
+        unbatched = any(leaves[key].shape != own.shape for key, own in self.layout.actions.items() if key in leaves)
         declared: Leaves = {}
         for key in map(as_key, out_keys):
             below = [full for full in leaves if full[: len(key)] == key]
@@ -177,7 +179,7 @@ class Player:
                 return None
             for full in below:
                 shape, node = tuple(leaves[full].shape), self.nodes[owner(full, self.nodes)]
-                shape = shape if shape[: len(node)] == node else (*self.layout.batch_size, *shape)
+                shape = shape if shape[: len(node)] == node and not unbatched else (*self.layout.batch_size, *shape)
                 if full not in self.layout.inputs:
                     device = self.policy_device or self.layout.device
                     declared[full] = torch.zeros(shape, dtype=leaves[full].dtype, device=device)

@@ -16,6 +16,8 @@ from marl_envs.runners import copies
 from marl_envs.saving import State
 from marl_envs.seeds import copy_seed
 
+_MOVING = frozenset({"reset", "step", "step_and_maybe_reset", "rand_step", "rollout", "load_state_dict"})
+
 
 class Runner(Compound):
     """An env of batch `[n, *inner]`, made of `n` copies of batch `inner` whose specs are equal."""
@@ -48,6 +50,10 @@ class Runner(Compound):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each copy and return the results. `name` may be a dotted path."""
+        if name in _MOVING:
+            raise ValueError(
+                f"The runner would not see what {name}() did to its copies. Call the runner's own {name}()."
+            )
         return self._all(copies.call, (name, args, kwargs))
 
     def get_attr(self, name: str) -> list[Any]:

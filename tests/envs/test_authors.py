@@ -115,3 +115,8 @@ def test_a_copy_of_a_running_env_goes_on_alike(duplicate):
     env.reset(seed=0)
     env.rand_step()
     assert_same(*(each.rollout(7, auto_reset=False, break_when_any_done=False) for each in (duplicate(env), env)))
+
+
+def test_specs_set_before_the_base_class_is_built():
+    with pytest.raises(RuntimeError, match=r"Call super\(\).__init__\(\) before setting action_spec"):
+        Arena.__new__(Arena).action_spec = me.Categorical(2)

@@ -99,3 +99,12 @@ def test_masks_passed_under_torchrls_keyword_do_not_become_a_full_reset():
     with pytest.raises(TypeError, match="first argument"):
         env.reset(tensordict=TensorDict({"_reset": torch.tensor([True, False])}, [2]))
     assert env.rand_step()["agents", "observation"].eq(1).all()
+
+
+def test_an_unbatched_policy_spec_keeps_its_axes_when_a_size_equals_the_batch():
+    def policy(td):
+        return idle(td).set(("next", "hidden"), td["hidden"] + 1)
+
+    policy.out_keys = [("agents", "action"), ("next", "hidden")]
+    policy.spec = me.Composite(dict(zip(policy.out_keys, [me.Categorical(3, (2,)), me.Unbounded((2,))], strict=True)))
+    assert Arena((2,)).rollout(3, policy)["hidden"].shape == (2, 3, 2)

@@ -90,3 +90,11 @@ SHARED = Arena()
 def test_bad_batches_are_refused_at_construction(n, factory, error, message):
     with pytest.raises(error, match=message):
         me.SerialEnv(n, factory)
+
+
+def test_call_does_not_move_the_copies_behind_the_runners_back():
+    env = me.SerialEnv(2, Arena)
+    env.rollout(1)
+    with pytest.raises(ValueError, match=r"runner's own reset\(\)"):
+        env.call("reset")
+    assert env.rand_step()["next", "agents", "observation"].eq(2).all()
