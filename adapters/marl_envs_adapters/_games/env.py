@@ -2,19 +2,24 @@
 
 import copy
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import wraps
 from typing import Any
 
 import numpy as np
+from tensordict import TensorDict
 
 import marl_envs as me
+from marl_envs_adapters._games.crowd import Crowd
 from marl_envs_adapters._games.episode import RECORD_LIMIT, Episode, episode_seed
-from marl_envs_adapters._games.generators import PrivateGenerators
+from marl_envs_adapters._games.generators import PrivateGenerators, names_global_generator
 from marl_envs_adapters._games.info import LeftOut, declared_info, info_writer
 from marl_envs_adapters._games.layout import Layout, read_roles
+from marl_envs_adapters._games.padding import PaddingCheck
 from marl_envs_adapters._games.play import Cast, Play
-from marl_envs_adapters._games.quirks import close_game, history_eraser
+from marl_envs_adapters._games.quirks import close_game, hides_its_generator
 from marl_envs_adapters._games.seats import Seat
+from marl_envs_adapters._games.starts import Starter
 from marl_envs_adapters._games.state import state_space, state_writer
 
 _WATCHED_STEPS = 2
@@ -25,7 +30,6 @@ class GameEnv(me.RowEnv):
     """An unbatched env over `game`, which has the PettingZoo interface that `play` drives. `simulator` is the
     user's own object: `game` itself, or what it stands for.
 
-    Every episode starts from a seed of its own, so that its seed and actions are all it takes to play it again.
     `twin` builds the same env with `render_mode="rgb_array"`, where that is possible.
     """
 
@@ -39,6 +43,7 @@ class GameEnv(me.RowEnv):
         identity: str,
         twin: "Callable[[], GameEnv] | None",
         seed: int | None,
+        reseed: bool | None,
         group_map: Any,
         pad: bool,
         state: bool | None,
@@ -53,15 +58,21 @@ class GameEnv(me.RowEnv):
         super().__init__(device=device, respawn=False, run_type_checks=run_type_checks)
         self._game, self._play_class, self._name, self._frame_skip = game, play, name, int(frame_skip)
         self._simulator, self._described, self._make_twin = simulator, identity, twin
-        self._cast, self._erase_history = Cast(), history_eraser(self.unwrapped)
+        self._cast = Cast()
         self._episode: Episode | None = None
         self._set_seed(secrets.randbits(31))
 
         declared = declared_info({} if info_spec is None else info_spec)
+        self._generators, self._watched_steps = PrivateGenerators(1), _WATCHED_STEPS
+        self._generators.used = names_global_generator(simulator)
+        self._starter = Starter(game, play, simulator, self._generators)
+        if reseed is None:
+            reseed = hides_its_generator(self.unwrapped) or not self._starter.stream_repeats()
+        self._reseed = bool(reseed)
         # Only a reset shows the infos. Its seed is fixed, so that all copies of a game get the same specs.
-        self._generators, self._watched_steps = PrivateGenerators(), _WATCHED_STEPS
-        with self._generators.installed(seed=1):
-            observations, infos = play.restart(game, 0, None)
+        self._generators.states = 1
+        with self._generators.installed():
+            observations, infos = self._starter.start(Episode(0, None))
             roles = read_roles(game, play.glimpse(game, observations), infos, declared, name)
             self._state_space = None if state is False else state_space(game, name, required=bool(state))
         self._layout = Layout(
@@ -70,6 +81,10 @@ class GameEnv(me.RowEnv):
         self._left_out = LeftOut(name, [key for key, spec in declared.items() if spec is None])
         self.observation_spec, self.action_spec, self.reward_spec, self.done_spec = self._layout.specs()
         self.group_map = self._layout.group_map
+        self._padding = PaddingCheck(self._layout.groups, name)
+        if self._padding.padded:
+            # On the instance, so that a runner does not ask the copies of games without padding.
+            self._check_inputs = self._padding  # type: ignore[method-assign]
         if seed is not None:
             self.set_seed(seed)
 
@@ -93,6 +108,7 @@ class GameEnv(me.RowEnv):
 
     def _bind_rows(self) -> None:
         rows, left_out = {**self.inputs, **self.outputs}, self._left_out
+        self._padding.rows = self.outputs
         seats = [
             Seat(agent, group, index, rows, left_out, self._name)
             for group in self._layout.groups
@@ -101,6 +117,7 @@ class GameEnv(me.RowEnv):
         shared = {key: rows[("info", *key)] for key in self._layout.root_info}
         inform_root = info_writer(shared, left_out) if shared else None
         self._play = self._play_class(self._game, self._name, self._cast, seats, inform_root, left_out)
+        self._play.crowd = Crowd.of(self._layout.groups, rows)
         self._actions = [self.inputs[key] for key in sorted(self.inputs)]
         self._rewards = [self.outputs[(*group.key, "reward")] for group in self._layout.groups]
         self._write_state = None
@@ -110,37 +127,32 @@ class GameEnv(me.RowEnv):
             )
 
     def _reset_row(self, masks: Any, **options: Any) -> None:
-        if self._episode is not None:
-            self._left_out.warn()
         # `reset(options={...})` is how the games themselves spell it.
-        options = options["options"] if list(options) == ["options"] else options
+        if list(options) == ["options"] and isinstance(options["options"], Mapping | None):
+            options = dict(options["options"] or {})
+        kept = copy.deepcopy(options) if options else None
+        # After a failure there is no telling where the game's stream stands.
+        if self._episodes and self._episode is not None and not self._reseed:
+            self._begin(Episode(self._episode.seed, kept, self._starter.inheritance()))
+        else:
+            self._begin(Episode(episode_seed(self._first_seed, self._episodes), kept))
         self._episodes += 1
-        self._begin(
-            Episode(episode_seed(self._first_seed, self._episodes - 1), copy.deepcopy(options) if options else None)
-        )
+        self._left_out.warn()
 
     def _begin(self, episode: Episode) -> None:
         self._episode = None
+        if episode.inherited is None:
+            self._generators.states = episode.seed
         self._isolated = self._generators.used or self._watched_steps > 0
         if self._isolated:
-            with self._generators.installed(episode.seed):
+            with self._generators.installed():
                 self._restart(episode)
         else:
             self._restart(episode)
         self._episode = episode
 
     def _restart(self, episode: Episode) -> None:
-        if self._erase_history:
-            self._erase_history(self.unwrapped)
-        options = episode.options and copy.deepcopy(episode.options)
-        try:
-            start = self._play.restart(self._game, episode.seed, options)
-        except Exception:
-            if episode.seed < 2**31:
-                raise
-            # Hanabi, and games that call np.random.seed, take only 32 bits.
-            start = self._play.restart(self._game, episode_seed(~episode.seed, 1), options)
-        self._play.begin(*start)
+        self._play.begin(*self._starter.start(episode))
         if self._write_state:
             self._write_state()
 
@@ -159,6 +171,13 @@ class GameEnv(me.RowEnv):
         except BaseException:
             self._episode = None
             raise
+        if self._left_out.reasons:
+            self._left_out.warn()
+
+    @wraps(me.RowEnv.rollout)
+    def rollout(self, *arguments: Any, **keywords: Any) -> TensorDict:
+        with self._left_out.gathered():
+            return super().rollout(*arguments, **keywords)
 
     def _open_episode(self) -> Episode:
         if self._episode is None:
@@ -193,7 +212,6 @@ class GameEnv(me.RowEnv):
 
     def _close(self) -> None:
         close_game(self._simulator, has_window=self._render_mode() == "human")
-        self._left_out.warn()
 
     def _render_mode(self) -> Any:
         return getattr(self.unwrapped, "render_mode", None)

@@ -1,4 +1,4 @@
-"""The record from which an open episode is played again: its seed, its reset options and its actions."""
+"""The record from which an open episode is played again: how it began, and its actions."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -30,10 +30,15 @@ def episode_seed(seed: int, number: int) -> int:
 
 @dataclass(eq=False)
 class Episode:
-    """`actions` holds the bytes of each input array, step after step."""
+    """`seed` is the last one that the game was given. If that was for an earlier episode, `inherited` holds what this
+    one began from: the states of the generators, and what else the game is known to carry over.
+
+    `actions` holds the bytes of each input array, step after step.
+    """
 
     seed: int
     options: dict[str, Any] | None
+    inherited: dict[str, Any] | None = None
     actions: bytearray = field(default_factory=bytearray)
 
     def steps(self, inputs: Sequence[np.ndarray], start: int = 0) -> Iterator[None]:
@@ -49,11 +54,18 @@ class Episode:
     def saved(self) -> dict[str, Any]:
         """Return this record as tensors and plain values."""
         actions = torch.from_numpy(np.array(self.actions, np.uint8))
-        return {"seed": self.seed, "options": _packed(self.options), "actions": actions}
+        return {
+            "seed": self.seed,
+            "options": _packed(self.options),
+            "inherited": _packed(self.inherited),
+            "actions": actions,
+        }
 
     @classmethod
     def loaded(cls, state: dict[str, Any]) -> Self:
-        return cls(state["seed"], _unpacked(state["options"]), bytearray(state["actions"].cpu().numpy().tobytes()))
+        inherited = _unpacked(state["inherited"]) if "inherited" in state else None
+        actions = bytearray(state["actions"].cpu().numpy().tobytes())
+        return cls(state["seed"], _unpacked(state["options"]), inherited, actions)
 
 
 def _packed(value: Any) -> tuple[str, Any]:
@@ -61,6 +73,8 @@ def _packed(value: Any) -> tuple[str, Any]:
         return "array" if isinstance(value, np.ndarray) else "scalar", torch.from_numpy(np.array(value))
     if type(value) is dict:
         return "dict", [(_packed(name), _packed(part)) for name, part in value.items()]
+    if type(value) is tuple and all(type(part) is int for part in value):
+        return "plain", value
     if type(value) in (list, tuple):
         return type(value).__name__, [_packed(part) for part in value]
     if value is None or type(value) in (bool, int, float, str, torch.Tensor):

@@ -1,7 +1,8 @@
 """The numeric part of a game's infos, and the warning about the rest."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,6 @@ from marl_envs_adapters._games.values import Writer, array_writer
 
 Declared = dict[Key, Any]
 """The spec of one agent's value under each key, or None for a key to leave out."""
-
-_PATIENCE = 100
 
 
 def declared_info(info_spec: Any, key: Key = ()) -> Declared:
@@ -66,32 +65,37 @@ def _is_under(key: Key, nodes: Any) -> bool:
 class LeftOut:
     """The info keys that could not be kept.
 
-    So that one warning can name them all, it waits for the episode's end, and for at most a hundred steps.
+    Each is named once, after the reset or step that shows it. A rollout gathers them into one warning.
     """
 
     def __init__(self, game: str, unwanted: Iterable[Key]) -> None:
+        self.reasons: dict[Key, str] = {}
+        """Why each key that is yet to be named was left out."""
         self._game = game
         self._unwanted = set(unwanted)
         self._seen: set[Key] = set()
-        self._reasons: dict[Key, str] = {}
-        self._waited = 0
+        self._gathering = False
 
     def note(self, key: Key, value: Any, misfit: str | None = None) -> None:
         if key not in self._seen:
             self._seen.add(key)
             if not _is_under(key, self._unwanted):
                 late = "it is not numeric" if _numeric(value) is None else "the first reset did not show its shape"
-                self._reasons[key] = f"{misfit}, so it reads 0 there" if misfit else late
+                self.reasons[key] = f"{misfit}, so it reads 0 there" if misfit else late
 
-    def count_step(self) -> None:
-        if self._reasons:
-            self._waited += 1
-            if self._waited >= _PATIENCE:
-                self.warn()
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Hold the warning back until the end of the block."""
+        self._gathering = True
+        try:
+            yield
+        finally:
+            self._gathering = False
+        self.warn()
 
     def warn(self) -> None:
-        if self._reasons:
-            reasons, self._reasons, self._waited = self._reasons, {}, 0
+        if self.reasons and not self._gathering:
+            reasons, self.reasons = self.reasons, {}
             named = ", ".join(f"{key[0] if len(key) == 1 else key!r} ({why})" for key, why in reasons.items())
             warnings.warn(
                 f"Info of {self._game} left out: {named}. Keep a numeric key by declaring one agent's value, as in "

@@ -1,7 +1,7 @@
 """Playing a game in which every live agent acts on every step, through PettingZoo's parallel interface."""
 
 from collections.abc import Mapping
-from itertools import compress
+from itertools import compress, filterfalse
 from typing import Any
 
 from marl_envs_adapters._games.play import Play
@@ -10,7 +10,7 @@ from marl_envs_adapters._games.seats import Seat
 
 class ParallelPlay(Play):
     @staticmethod
-    def restart(game: Any, seed: int, options: dict[str, Any] | None) -> tuple[Any, Mapping[Any, Any]]:
+    def restart(game: Any, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Mapping[Any, Any]]:
         result = game.reset(seed=seed, options=options) if options else game.reset(seed=seed)
         if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], Mapping)):
             raise TypeError(f"A parallel game's reset must return (observations, infos), got {result!r:.80}.")
@@ -28,10 +28,13 @@ class ParallelPlay(Play):
         self._inform(self._live, infos)
 
     def step(self) -> bool:
-        game, live, cast = self.game, self._live, self.cast
-        actions = {}
-        for seat in live:
-            actions[seat.agent] = seat.action()
+        game, live, cast, crowd = self.game, self._live, self.cast, self.crowd
+        if crowd:
+            actions = crowd.actions(cast.live)
+        else:
+            actions = {}
+            for seat in live:
+                actions[seat.agent] = seat.action()
         observations, rewards, terminations, truncations, infos = game.step(actions)
         if (
             any(terminations.values())
@@ -41,7 +44,8 @@ class ParallelPlay(Play):
             or cast.stale
         ):
             return self._take_stock(observations, rewards, terminations, truncations, infos)
-        self._show(live, observations, rewards)
+        if not (crowd and crowd.show(set(cast.live), observations, rewards)):
+            self._show(live, observations, rewards)
         self._inform(live, infos)
         return False
 
@@ -79,7 +83,8 @@ class ParallelPlay(Play):
         present = self._live
         ending = (flagged & (acted | arrivals)) | (acted - listed)
         unusual = ending | arrivals
-        self._show([seat for seat in present if seat.agent not in unusual], observations, rewards)
+        if not (self.crowd and self.crowd.show(acted - ending, observations, rewards)):
+            self._show([seat for seat in present if seat.agent not in unusual], observations, rewards)
         for agent in unusual:
             seat = self.seats[agent]
             if agent in cast.ended:
@@ -98,7 +103,7 @@ class ParallelPlay(Play):
         if len(ending) == len(present):
             self._finish()
         elif ending:
-            self._seat([agent for agent in cast.live if agent not in ending])
+            self._seat(filterfalse(ending.__contains__, cast.live))
         return bool(unusual)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from marl_envs_adapters._games.crowd import Crowd
 from marl_envs_adapters._games.info import LeftOut
 from marl_envs_adapters._games.seats import Seat
 from marl_envs_adapters._games.spaces import flattened
@@ -32,6 +33,9 @@ class Cast:
 class Play(ABC):
     """Resets and steps `game`, through the seats."""
 
+    crowd: Crowd | None = None
+    """A quicker way to the same rows, for a game of many agents who act at once."""
+
     def __init__(
         self, game: Any, name: str, cast: Cast, seats: list[Seat], inform_root: Writer | None, left_out: LeftOut
     ) -> None:
@@ -43,7 +47,7 @@ class Play(ABC):
 
     @staticmethod
     @abstractmethod
-    def restart(game: Any, seed: int, options: dict[str, Any] | None) -> tuple[Any, Mapping[Any, Any]]:
+    def restart(game: Any, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Mapping[Any, Any]]:
         """Reset `game` and return its observations, if it gives them at once, and its infos."""
 
     @staticmethod
@@ -77,7 +81,7 @@ class Play(ABC):
     def _seat(self, agents: Iterable[Any]) -> None:
         self.cast.live = list(agents)
         try:
-            self._live = [self.seats[agent] for agent in self.cast.live]
+            self._live = list(map(self.seats.__getitem__, self.cast.live))
         except KeyError as error:
             self.cast.live = []
             raise ValueError(
@@ -107,7 +111,6 @@ class Play(ABC):
             for agent, seat in self.seats.items():
                 if agent not in self.cast.ended:
                     seat.terminated[0], seat.truncated[0] = not cut, cut
-        self.left_out.warn()
 
     def _inform(self, seats: Iterable[Seat], infos: Any) -> None:
         try:
@@ -124,7 +127,6 @@ class Play(ABC):
         elif shared:
             for key, value in flattened(shared).items():
                 self.left_out.note(key, value)
-        self.left_out.count_step()
 
     def _pay_absent(self, agents: Iterable[Any], rewards: Mapping[Any, Any]) -> None:
         """Pass on what is paid to those who are not playing. The core keeps it for one who has yet to join."""

@@ -9,24 +9,27 @@ def _is_from(game: Any, package: str) -> bool:
     return any(kind.__module__.startswith(package + ".") for kind in type(game).__mro__)
 
 
-def history_eraser(game: Any) -> Callable[[Any], None] | None:
-    """Return a function that clears what the unwrapped `game` would carry into its next episode, if anything.
-
-    With that left in place, a seed alone would not fix an episode.
+def carried_over(game: Any) -> Callable[[Any], list[tuple[Any, str, Any]]] | None:
+    """Return a function that lists what the unwrapped `game` carries into its next episode, if it carries anything:
+    each as an object, the name of its attribute, and the value that a new game has there.
     """
     if _is_from(game, "pettingzoo.butterfly") and hasattr(game, "zombie_spawn_interval"):
-        return _restart_zombie_timer
-    return _lift_players if _is_from(game, "lbforaging") else None
+        return _zombie_timer
+    return _players_squares if _is_from(game, "lbforaging") else None
 
 
-def _restart_zombie_timer(game: Any) -> None:
-    game.zombie_spawn_interval.reset()
+def _zombie_timer(game: Any) -> list[tuple[Any, str, Any]]:
+    return [(game.zombie_spawn_interval, "_current_step", 0)]
 
 
-def _lift_players(game: Any) -> None:
+def _players_squares(game: Any) -> list[tuple[Any, str, Any]]:
     """lbforaging's reset avoids the squares where the last episode left its players."""
-    for player in game.players:
-        player.position = None
+    return [(player, "position", None) for player in game.players]
+
+
+def hides_its_generator(game: Any) -> bool:
+    """Say whether the unwrapped `game` draws from a generator in native code, which can be seeded but not read."""
+    return _is_from(game, "magent2") or _is_from(game, "ale_py") or _is_from(game, "pettingzoo.atari")
 
 
 def sees_nothing(game: Any) -> bool:

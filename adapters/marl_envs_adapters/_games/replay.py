@@ -29,6 +29,7 @@ class ReplayedEnv(GameEnv):
         state: dict[str, Any] = {
             "seed": self._first_seed,
             "episodes": self._episodes,
+            "reseed": self._reseed,
             "uses_global_generators": self._generators.used,
             "watched_steps": self._watched_steps,
             "episode": None,
@@ -51,9 +52,11 @@ class ReplayedEnv(GameEnv):
             raise RuntimeError(
                 f"{self._name} cannot be resumed exactly, because it does not replay: played again from its seed and "
                 f"actions, {fault}. It must be built as it was when saved, draw all its randomness from the seed given "
-                "to reset(), and carry nothing over from earlier episodes."
+                "to reset(), and carry nothing over from earlier episodes. If its generator is in native code, "
+                "build it with reseed=True before saving."
             )
         self._first_seed, self._episodes, self._watched_steps = state["seed"], state["episodes"], state["watched_steps"]
+        self._reseed = state.get("reseed", True)
         self._isolated = self._generators.used or self._watched_steps > 0
 
     def _checksums(self) -> dict[str, int]:
@@ -66,7 +69,9 @@ class ReplayedEnv(GameEnv):
             if self._episode is None or not carry_on:
                 for array in self.outputs.values():
                     array.fill(0)
-                self._begin(Episode(episode.seed, episode.options))
+                if episode.inherited is not None:
+                    self._starter.rewind(episode, episode.inherited)
+                self._begin(Episode(episode.seed, episode.options, episode.inherited))
             for _ in episode.steps(self._actions, len(self._open_episode().actions)):
                 if self._play.is_over():
                     self._episode = None

@@ -27,7 +27,9 @@ class GymEnv(ReplayedEnv):
 
     Args:
         game: a built game, or an id such as "CartPole-v1". "rware:rware-tiny-2ag-v2" imports `rware` first.
-        seed: the first episode is the raw game's under this seed.
+        seed: the episodes are those of the raw game's `reset(seed=seed)` and then `reset()`.
+        reseed: start each later episode from a seed derived from `seed` instead. By default that is done only for a
+            game whose own stream does not repeat, or is known to be out of reach of a saved state.
         multi_agent: whether Tuple spaces hold one entry for each agent. By default the game's rewards decide.
         group_map: the agents of each group, whose key may be nested. They are called "agent_0", "agent_1" and so on.
         pad: let agents whose sizes differ share a group; with no `group_map`, all share "agents".
@@ -46,6 +48,7 @@ class GymEnv(ReplayedEnv):
         game: Any,
         *,
         seed: int | None = None,
+        reseed: bool | None = None,
         multi_agent: bool | None = None,
         group_map: Mapping[Any, Sequence[Any]] | None = None,
         pad: bool = False,
@@ -64,7 +67,7 @@ class GymEnv(ReplayedEnv):
                 identity = describe_named(name, options)
                 if options.get("render_mode") != "rgb_array" and not _takes_mode(game):
                     drawing = {**options, "render_mode": "rgb_array"}
-                    twin = partial(GymEnv, given, multi_agent=multi_agent, **shaping, **drawing)
+                    twin = partial(GymEnv, given, multi_agent=multi_agent, reseed=True, **shaping, **drawing)
             else:
                 _refuse_other_things(game)
                 refuse_options(options, game)
@@ -83,6 +86,7 @@ class GymEnv(ReplayedEnv):
             identity=identity,
             twin=twin,
             seed=seed,
+            reseed=reseed,
             state=False,
             device=device,
             run_type_checks=run_type_checks,

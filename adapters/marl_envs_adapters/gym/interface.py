@@ -28,7 +28,7 @@ class OneAgent:
     def action_space(self, agent: str) -> Any:
         return self.env.action_space
 
-    def reset(self, seed: int, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+    def reset(self, seed: int | None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         observation, info = self._reset(seed, options)
         return {"agent": observation}, {"agent": info}
 
@@ -36,11 +36,11 @@ class OneAgent:
         observation, reward, terminated, truncated, info = self._step(actions["agent"])
         return {"agent": observation}, {"agent": reward}, {"agent": terminated}, {"agent": truncated}, {"agent": info}
 
-    def _reset(self, seed: int, options: dict[str, Any] | None) -> tuple[Any, Any]:
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Any]:
         if self._takes_seed:
             result = self.env.reset(seed=seed, options=options) if options else self.env.reset(seed=seed)
         else:
-            if hasattr(self.env, "seed"):
+            if seed is not None and hasattr(self.env, "seed"):
                 self.env.seed(seed)
             result = self.env.reset(**(options or {}))
         return result if self._has_info(result) else (result, {})
@@ -91,7 +91,7 @@ class ManyAgents(OneAgent):
     def action_space(self, agent: str) -> Any:
         return self._spaces[agent][1]
 
-    def reset(self, seed: int, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+    def reset(self, seed: int | None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         observations, info = self._reset(seed, options)
         return self._by_agent(observations, "observations"), self._infos(info)
 

@@ -24,7 +24,9 @@ class PettingZooEnv(ReplayedEnv):
 
     Args:
         game: a built game, or a name such as "mpe/simple_spread", "classic/chess-v6" or "magent2/battle".
-        seed: the first episode is the raw game's under this seed.
+        seed: the episodes are those of the raw game's `reset(seed=seed)` and then `reset()`.
+        reseed: start each later episode from a seed derived from `seed` instead. By default that is done only for a
+            game whose own stream does not repeat, or is known to be out of reach of a saved state.
         group_map: the agents of each group, whose key may be nested. By default agents are grouped by name.
         pad: let agents whose sizes differ share a group; with no `group_map`, all share "agents".
         state: False leaves out the game's `state()`; True insists on it.
@@ -46,6 +48,7 @@ class PettingZooEnv(ReplayedEnv):
         game: Any,
         *,
         seed: int | None = None,
+        reseed: bool | None = None,
         group_map: Mapping[Any, Sequence[Any]] | None = None,
         pad: bool = False,
         state: bool | None = None,
@@ -69,7 +72,7 @@ class PettingZooEnv(ReplayedEnv):
                 game = names.make(name, options)
             identity = describe_named(name, options)
             if options.get("render_mode") != "rgb_array":
-                twin = partial(PettingZooEnv, name, **shaping, **{**options, "render_mode": "rgb_array"})
+                twin = partial(PettingZooEnv, name, reseed=True, **shaping, **{**options, "render_mode": "rgb_array"})
         else:
             _refuse_other_things(game)
             refuse_options(options, game)
@@ -95,6 +98,7 @@ class PettingZooEnv(ReplayedEnv):
             identity=identity,
             twin=twin,
             seed=seed,
+            reseed=reseed,
             device=device,
             run_type_checks=run_type_checks,
             **shaping,

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from marl_envs_adapters._games.play import Play
+from marl_envs_adapters._games.seats import Seat
 
-_RECORDS = ("agents", "agent_selection", "rewards", "terminations", "truncations", "infos")
+_RECORDS = ("agents", "agent_selection", "rewards", "terminations", "truncations", "infos", "_cumulative_rewards")
 
 
 def _beneath_checks(game: Any) -> Any:
@@ -26,13 +27,17 @@ def _beneath_checks(game: Any) -> Any:
     return game
 
 
+def _owed(game: Any, agent: Any) -> Any:
+    return getattr(game, "_cumulative_rewards", {}).get(agent)
+
+
 class TurnPlay(Play):
     def __init__(self, game: Any, *arguments: Any) -> None:
         super().__init__(game, *arguments)
         self._bare = _beneath_checks(game)
 
     @staticmethod
-    def restart(game: Any, seed: int, options: dict[str, Any] | None) -> tuple[Any, Mapping[Any, Any]]:
+    def restart(game: Any, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Mapping[Any, Any]]:
         game.reset(seed=seed, **({"options": options} if options else {}))
         return None, game.infos
 
@@ -70,8 +75,13 @@ class TurnPlay(Play):
             mover = cast.mover = game.agent_selection
             if mover not in cast.ended:
                 for seat in self._live:
-                    # The check for illegal moves keeps the mover's observation, and would otherwise ask again.
-                    seat.observe((self.game if seat.agent == mover else game).observe(seat.agent))
+                    if seat.agent == mover:
+                        # The check for illegal moves keeps the mover's observation, and would otherwise ask again.
+                        seat.observe(self.game.observe(mover))
+                    elif (seen := game.observe(seat.agent)) is not None:
+                        seat.observe(seen)
+                    else:
+                        seat.clear()
                 self._inform(self._live, game.infos)
                 self.seats[mover].acts[0] = True
                 return rewards
@@ -80,10 +90,7 @@ class TurnPlay(Play):
                     f"{self.name} ended {mover!r} and gave it the next move, all within one move. One step cannot show "
                     "both its final and its fresh observation: let another agent move first, or do not flag it."
                 )
-            self.game.step(None)
-            for agent, reward in game.rewards.items():
-                if reward:
-                    rewards[agent] = rewards.get(agent, 0) + reward
+            self._take_empty_turn(rewards)
         if cast.live:
             raise RuntimeError(
                 f"{self.name} keeps selecting agents that have ended, while {cast.live} wait. "
@@ -91,6 +98,33 @@ class TurnPlay(Play):
             )
         self._finish()
         return rewards
+
+    def _take_empty_turn(self, rewards: dict[Any, Any]) -> None:
+        """Step a finished agent, and add what that pays to `rewards`."""
+        game = self._bare
+        shown, owed = dict(game.rewards), dict(getattr(game, "_cumulative_rewards", {}))
+        self.game.step(None)
+        for agent, reward in game.rewards.items():
+            # A game that removes its agents by hand may leave the last move's rewards standing. `last()` does not
+            # count those again.
+            if reward and not (reward == shown.get(agent) and owed.get(agent) == _owed(game, agent)):
+                rewards[agent] = rewards.get(agent, 0) + reward
+
+    def _show_last(self, seat: Seat, listed: bool, truncated: bool) -> None:
+        """Write an agent's final observation. Nothing is bootstrapped from a termination, so that can do without."""
+        try:
+            seen = self._bare.observe(seat.agent)
+        except Exception as error:
+            if listed or truncated:
+                error.add_note(
+                    f"{seat.describe('final observation')} is needed: keep it observable until its empty turn."
+                )
+                raise
+            seen = None
+        if seen is None and not truncated:
+            seat.clear()
+        else:
+            seat.observe(seen)
 
     def _take_stock(self, terminations: Mapping[Any, Any], truncations: Mapping[Any, Any]) -> None:
         game, cast = self._bare, self.cast
@@ -103,11 +137,8 @@ class TurnPlay(Play):
             terminated, truncated = bool(terminations.get(agent)), bool(truncations.get(agent))
             if terminated or truncated or agent not in listed:
                 if agent not in cast.ended:
-                    if agent in listed:
-                        seat.observe(game.observe(agent))
-                        finishing.append(seat)
-                    else:
-                        seat.clear()
+                    self._show_last(seat, agent in listed, truncated and not terminated)
+                    finishing.append(seat)
                     seat.reward[0] = 0
                     self._end(seat, terminated or not truncated, truncated)
             elif agent in just_ended:

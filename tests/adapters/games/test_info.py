@@ -38,13 +38,22 @@ def test_one_warning_names_all_that_is_left_out():
     assert all(word in str(caught[0].message) for word in ("'label'", "'score'", "info_spec="))
 
 
-@pytest.mark.parametrize(("steps", "close"), [(2, True), (100, False)])
-def test_the_warning_does_not_wait_for_ever(steps, close):
-    env = PettingZooEnv(ScriptedGame(1000, info=lambda agent, steps: {"label": "hello"}))
+@pytest.mark.parametrize("batched", [False, True])
+def test_each_key_is_named_once_by_the_call_that_shows_it(batched):
+    game = PettingZooEnv(ScriptedGame(info=mixed))
+    env = me.SerialEnv(1, lambda: game) if batched else game
     with pytest.warns(UserWarning, match="label"):
-        env.rollout(steps)
-        if close:
-            env.close()
+        env.reset()
+    for _ in range(3):
+        env.rand_step()
+    with pytest.warns(UserWarning, match=r"left out: 'score' \([^)]*\)\."):
+        env.rand_step()
+    env.rollout(9)
+
+
+def test_a_short_rollout_warns():
+    with pytest.warns(UserWarning, match="label"):
+        PettingZooEnv(ScriptedGame(info=mixed)).rollout(1)
 
 
 def test_a_late_key_can_be_declared_and_another_dropped_quietly():

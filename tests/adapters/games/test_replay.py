@@ -86,6 +86,15 @@ def test_reset_options_are_replayed_as_they_were_given():
         env.state_dict()
 
 
+@pytest.mark.parametrize(
+    ("given", "received"), [({"a": 1}, {"a": 1}), (None, None), (1, {"options": 1}), ({"options": 1}, {"options": 1})]
+)
+def test_options_are_unwrapped_only_if_they_are_a_dict(given, received):
+    env = PettingZooEnv(ScriptedGame())
+    env.reset(options=given)
+    assert env.options == received
+
+
 class Unseeded(ScriptedGame):
     def reset(self, seed=None, options=None):
         return super().reset(int.from_bytes(os.urandom(4)))
@@ -104,7 +113,7 @@ class Lengthening(ScriptedGame):
 )
 def test_a_game_that_does_not_replay_is_refused_with_the_reason(make, reason, running):
     env, other = PettingZooEnv(make()), PettingZooEnv(make())
-    advance(env, 18)
+    advance(env, 75)
     if running:
         other.reset()
     with pytest.raises(RuntimeError, match=f"does not replay.*{reason}"):

@@ -200,6 +200,14 @@ def test_an_action_in_the_padding_never_reaches_the_game():
     assert game.received == []
 
 
+def test_an_action_in_the_padding_leaves_the_env_usable():
+    env = PettingZooEnv(Echo(spaces.Discrete(2), spaces.Discrete(4)), pad=True)
+    td = env.reset()
+    with pytest.raises(ValueError, match="padding"):
+        env.step(td.set(("agents", "action"), torch.tensor([2, 0])))
+    assert "next" in env.step(td.set(("agents", "action"), torch.tensor([1, 3])))
+
+
 def test_padding_cannot_join_different_kinds():
     with pytest.raises(ValueError, match="differ in kind"):
         PettingZooEnv(Echo(spaces.Discrete(2), spaces.Box(0, 1, (2,))), pad=True)

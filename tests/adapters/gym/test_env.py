@@ -201,3 +201,16 @@ def test_available_leaves_out_what_cannot_load():
     names = GymEnv.available()
     assert "CartPole-v1" in names
     assert not [name for name in names if name.startswith(("Ant", "phys2d", "GymV2"))]
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Taxi", FORAGING, WAREHOUSE])
+def test_later_episodes_start_as_in_the_raw_loop_and_resume(name):
+    env, other = GymEnv(name, seed=2), GymEnv(name)
+    raw, key = gymnasium.make(env.unwrapped.spec.id, disable_env_checker=True), ("agents",) * bool(env.group_map)
+    for seed in (2, None, None, None):
+        rollout = env.rollout(3)
+        assert np.array_equal(rollout[(*key, "observation")][0], np.array(raw.reset(seed=seed)[0]))
+        for action in rollout[(*key, "action")].tolist():
+            raw.step(action)
+    other.load_state_dict(env.state_dict())
+    assert (env.rollout(3) == other.rollout(3)).all()

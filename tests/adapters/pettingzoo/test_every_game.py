@@ -11,6 +11,7 @@ from tests.adapters.pettingzoo.oracle import raw_game, require_parallel_match, r
 pytestmark = pytest.mark.filterwarnings("ignore:Info of classic/chess", "ignore:.*(draw the ball|WARN)")
 
 GAMES = [name for name in PettingZooEnv.available() if not name.startswith("atari/")]
+RESEEDED = ("magent2/", "classic/hanabi")
 SLOW = ("magent2/", "butterfly/pistonball", "butterfly/cooperative_pong", "sisl/pursuit")
 
 
@@ -39,15 +40,20 @@ def test_game_equals_the_raw_simulator_and_meets_its_specs(name):
     before = global_generators()
     with PettingZooEnv(name, seed=11, **short(name)) as env:
         rollout = env.rollout(40)
+        later = None if name.startswith(RESEEDED) else env.rollout(8)
         me.check_env_specs(env, **({"steps": 4} if name.startswith(SLOW) else {}))
         assert global_generators() == before
         raw = raw_game(name, **short(name))
-        (require_turns_match if hasattr(raw, "agent_iter") else require_parallel_match)(env, rollout, raw, 11)
+        require_match = require_turns_match if hasattr(raw, "agent_iter") else require_parallel_match
+        require_match(env, rollout, raw, 11)
+        if later is not None:
+            require_match(env, later, raw, None)
 
 
 @pytest.mark.parametrize("name", GAMES)
 def test_game_resumes_bit_for_bit(name):
     with PettingZooEnv(name, seed=1, **short(name)) as env, PettingZooEnv(name, **short(name)) as other:
+        env.rollout(2)
         td = env.reset()
         for _ in range(4):
             _, td = env.step_and_maybe_reset(env.rand_action(td))
@@ -104,7 +110,7 @@ def test_state_that_raises_only_at_the_termination_needs_no_warning():
     assert rollout["state"].any(-1).all()
 
 
-def test_the_zombie_timer_does_not_run_on_from_the_last_episode():
+def test_a_seed_restarts_the_zombie_timer():
     env = PettingZooEnv("butterfly/knights_archers_zombies", seed=0)
     first = env.rollout(30)
     env.set_seed(0)

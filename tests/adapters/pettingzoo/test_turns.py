@@ -117,3 +117,31 @@ def test_a_batch_plays_legal_moves_through_resets():
 def test_frame_skip_is_refused():
     with pytest.raises(ValueError, match="turn-based"):
         PettingZooEnv(ScriptedTurns(), frame_skip=2)
+
+
+def test_rewards_left_standing_over_an_empty_turn_are_paid_once():
+    class Untidy(ScriptedTurns):
+        def _clear_rewards(self):
+            pass
+
+    assert PettingZooEnv(Untidy(2)).rollout(9)["next", "agents", "reward"][..., 0].tolist() == [[1, 10], [10, 1]]
+
+
+def test_a_game_may_show_nothing_to_those_who_wait():
+    class Private(ScriptedTurns):
+        def observe(self, agent):
+            return super().observe(agent) if agent == self.agent_selection else None
+
+    assert PettingZooEnv(Private()).rollout(3)["agents", "observation"][..., 0].tolist() == [[0, 0], [0, 1], [2, 0]]
+
+
+def test_a_game_that_empties_its_list_at_the_limit_keeps_its_final_observations():
+    class Abrupt(ScriptedTurns):
+        def step(self, action):
+            super().step(action)
+            if self.moves == self.length:
+                self.agents = []
+
+    last = PettingZooEnv(Abrupt(4)).rollout(9)["next"][-1]
+    assert last["truncated"]
+    assert last["agents", "observation"].tolist() == [[4], [4]]
