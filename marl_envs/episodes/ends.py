@@ -52,6 +52,16 @@ def restarted(levels: Levels, flags: Flags, masks: dict[Key, np.ndarray]) -> Fla
     return after
 
 
+def reopened(levels: Levels, flags: Flags) -> Flags:
+    """Clear the flags of each entry that has a running one below it, as a team has once a member is brought back."""
+    after = dict(flags)
+    for level in reversed(levels.values()):
+        for child in level.children:
+            still_ended = ~level.any_below(~after[levels[child].done])
+            after |= {flag: after[flag] & still_ended for flag in level.flags}
+    return after
+
+
 def _own_causes(level: Level, raised: Flags) -> list[np.ndarray | None]:
     """Return where a level terminated, and was truncated, by its own flags; None for nowhere."""
     terminated, truncated, done = raised.get(level.terminated), raised.get(level.truncated), raised.get(level.done)

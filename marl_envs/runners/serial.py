@@ -52,7 +52,7 @@ class SerialEnv(Runner):
             self._close()
             raise
         self._mend = self._envs[0]._mend
-        self._choosy = [i for i, env in enumerate(self._envs) if type(env)._check_inputs is not EnvBase._check_inputs]
+        self._choosy = [index for index, env in enumerate(self._envs) if _checks_inputs(env)]
         self._rows: Rows | None = None
         self._use_rows()
 
@@ -124,6 +124,11 @@ class SerialEnv(Runner):
 
     def _name_the_copy(self, error: BaseException) -> None:
         error.add_note(f"Raised in env {self._progress[0]} of the batch.")
+
+
+def _checks_inputs(env: EnvBase) -> bool:
+    """Say whether `env` has that hook. One that only sometimes needs it sets it on the instance."""
+    return getattr(env._check_inputs, "__func__", None) is not EnvBase._check_inputs
 
 
 def _stacked(results: Sequence[Leaves]) -> Leaves:

@@ -3,6 +3,8 @@ import torch
 from tensordict import TensorDict
 
 import marl_envs as me
+from marl_envs_adapters import PettingZooEnv
+from tests.games import ScriptedGame
 from tests.scripted import assert_same
 
 T, F = True, False
@@ -102,3 +104,16 @@ def test_stepping_needs_a_running_episode(arenas):
     env.close()
     with pytest.raises(RuntimeError, match="closed"):
         env.reset()
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda make: make(), lambda make: me.TransformedEnv(me.SerialEnv(1, make), me.RewardSum())]
+)
+def test_an_agent_that_comes_back_brings_its_team_back_but_not_its_teammates(wrap):
+    teams = {("red", "a"): ["agent_0"], ("red", "b"): ["agent_1"], ("blue", "a"): ["agent_2"]}
+    script = {"deaths": {"agent_0": 1, "agent_1": 1, "agent_2": 4}, "returns": {"agent_0": 3}}
+    steps = wrap(lambda: PettingZooEnv(ScriptedGame(6, 3, **script), group_map=teams)).rollout(20)
+    assert steps["next", "red", "done"].flatten().tolist() == [T, T, F, F, F, T]
+    assert steps["next", "red", "b", "terminated"].flatten().tolist() == [T] * 6
+    assert steps["next", "red", "a", "reward"].flatten().tolist() == [1, 0, 0, 1, 1, 1]
+    assert steps["next", "truncated"].flatten().tolist() == [F] * 5 + [T]
