@@ -26,6 +26,8 @@ from benchmarks.timing import Result, race
 from marl_envs.workers import usable_cores
 
 SPREAD, PISTONBALL = "mpe/simple_spread", "butterfly/pistonball"
+# Without this, pistonball does not draw the ball into its observations.
+OPTIONS = {PISTONBALL: {"render_mode": "rgb_array"}}
 Work = Callable[[], int]
 
 
@@ -34,7 +36,7 @@ def raw_game(name: str) -> Any:
     import mpe2  # noqa: F401  (registers its games)
     import pettingzoo
 
-    return pettingzoo.make("parallel", name)
+    return pettingzoo.make("parallel", name, **OPTIONS.get(name, {}))
 
 
 def torchrl_game(name: str) -> Any:
@@ -63,7 +65,9 @@ def raw_loop(name: str, envs: int, steps: int) -> Iterator[Work]:
 
 @contextlib.contextmanager
 def ours(name: str, envs: int, steps: int, workers: int = 2, state: bool = False) -> Iterator[Work]:
-    with me.make(f"pettingzoo:{name}", num_envs=envs, num_workers=workers, seed=0, state=state) as env:
+    with me.make(
+        f"pettingzoo:{name}", num_envs=envs, num_workers=workers, seed=0, state=state, **OPTIONS.get(name, {})
+    ) as env:
         [key] = env.action_keys
         actions, clock = [env.action_spec[key].rand() for _ in range(steps)], iter(range(sys.maxsize))
         policy = lambda td: td.set(key, actions[next(clock) % steps])  # noqa: E731

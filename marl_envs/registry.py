@@ -7,8 +7,8 @@ import warnings
 from importlib.metadata import entry_points
 from typing import Any
 
-from marl_envs import runners
 from marl_envs.envs import EnvBase
+from marl_envs.runners import ParallelEnv, SerialEnv
 
 _GROUP = "marl_envs.adapters"
 
@@ -45,9 +45,9 @@ def make(
     else:
         factory = functools.partial(adapter, name, **kwargs)
         if num_workers == 0:
-            env = runners.SerialEnv(num_envs, factory)
+            env = SerialEnv(num_envs, factory)
         else:
-            env = runners.ParallelEnv(num_envs, factory, num_workers and min(num_workers, num_envs))
+            env = ParallelEnv(num_envs, factory, num_workers and min(num_workers, num_envs))
         if seed is not None:
             env.set_seed(seed)
     return env

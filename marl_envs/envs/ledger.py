@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.envs.layout import Layout
-from marl_envs.episodes.ends import Flags, reopened, restarted, settle
+from marl_envs.episodes.ends import Flags, brought_back, restarted, settle
 from marl_envs.episodes.levels import name_entry
 from marl_envs.episodes.masks import Masks, due_masks, effective_masks, touched_envs
 from marl_envs.leaves import Key, Leaves, public_key, to_device, to_host, where
@@ -170,7 +170,7 @@ class Ledger:
             else:
                 flags = layout.no_flags
         if raised and (back := {key[:-1]: raised[key] for key in self._returning if key in raised}):
-            flags = reopened(layout.levels, restarted(layout.levels, flags, effective_masks(layout.levels, back)))
+            flags = brought_back(layout.levels, flags, effective_masks(layout.levels, back))
         return flags
 
     def _refuse_undeclared(self, raised: Flags) -> None:

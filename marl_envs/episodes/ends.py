@@ -52,9 +52,9 @@ def restarted(levels: Levels, flags: Flags, masks: dict[Key, np.ndarray]) -> Fla
     return after
 
 
-def reopened(levels: Levels, flags: Flags) -> Flags:
-    """Clear the flags of each entry that has a running one below it, as a team has once a member is brought back."""
-    after = dict(flags)
+def brought_back(levels: Levels, flags: Flags, masks: dict[Key, np.ndarray]) -> Flags:
+    """Restart the entries that their game brought back. A team that had ended goes on, without a restart."""
+    after = restarted(levels, flags, masks)
     for level in reversed(levels.values()):
         for child in level.children:
             still_ended = ~level.any_below(~after[levels[child].done])

@@ -8,7 +8,7 @@ from marl_envs.envs import EnvBase
 from marl_envs.envs.layout import Layout
 from marl_envs.envs.mdp import starting
 from marl_envs.envs.wrapper import Wrapper
-from marl_envs.episodes.ends import Flags, restarted
+from marl_envs.episodes.ends import Flags, brought_back, restarted
 from marl_envs.episodes.masks import Masks, touched_envs
 from marl_envs.leaves import Leaves, public_key, to_device, to_host
 from marl_envs.saving import State
@@ -78,7 +78,7 @@ class TransformedEnv(Wrapper):
         if inner.flags is not inner.layout.no_flags:
             masks = starting(layout, inner.flags)
             comebacks = masks if any(map(np.count_nonzero, masks.values())) else None
-        before = ledger.flags if comebacks is None else restarted(layout.levels, ledger.flags, comebacks)
+        before = ledger.flags if comebacks is None else brought_back(layout.levels, ledger.flags, comebacks)
         results, flags = self._with_own_ends(results, before, inner.before)
         self._scene.step(ledger.current, results, before, comebacks)
         if self._mend is not None and (lost := results.get(("lost",))) is not None:
