@@ -1,0 +1,56 @@
+"""Write docs/games.md by building and playing every installed game: `python -m benchmarks.games_table`."""
+
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import pettingzoo_table, vmas_coverage, vmas_table
+
+PAGE = Path(__file__).parents[1] / "docs" / "games.md"
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    lines = [list(header), *([cell.replace("|", r"\|") for cell in row] for row in rows)]
+    lines.insert(1, ["---"] * len(lines[0]))
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def pettingzoo_section() -> str:
+    rows = ([f"`{row['id']}`", row["api"], row["groups"], row["limits"]] for row in pettingzoo_table.rows())
+    return (
+        f"## PettingZoo {version('pettingzoo')}, mpe2 {version('mpe2')} and magent2 {version('magent2')}\n\n"
+        "The Atari games need ROMs, and have not been run. See [the adapter's page](pettingzoo.md).\n\n"
+        + table(["Id", "Play", "Groups: observation -> action", "Limits"], rows)
+    )
+
+
+def vmas_section() -> str:
+    reasons, found = vmas_coverage.reasons(), list(vmas_table.rows())
+    rows = []
+    for row in found:
+        resets = f"`{row['resets']}`" + (f": {row['why']}" if row["why"] else "")
+        limits = [
+            f"**a partial reset changes other envs**, through `{row['leak']}`" if row["leak"] else "",
+            row["limits"],
+        ]
+        reason = reasons[row["id"].removeprefix("vmas:")]
+        rows.append(
+            [
+                f"`{row['id']}`",
+                row["groups"],
+                resets,
+                f"no: {reason}" if reason else "yes",
+                "; ".join(filter(None, limits)),
+            ]
+        )
+    return (
+        f"## VMAS {version('vmas')}\n\n"
+        f"[Partial resets](vmas.md) leave the other envs bit-identical in {sum(not row['leak'] for row in found)} of the "
+        f"{len(found)} scenarios, and {sum(reason is None for reason in reasons.values())} [compile](compiling.md).\n\n"
+        + table(["Id", "Groups: observation -> action", "Partial resets", "Compiles", "Limits"], rows)
+    )
+
+
+if __name__ == "__main__":
+    intro = "# Games\n\nEach game below was built with its default options and passed `check_env_specs`. `make table` writes this page."
+    PAGE.write_text("\n\n".join([intro, pettingzoo_section(), vmas_section()]) + "\n")
