@@ -15,6 +15,7 @@ import torch
 import marl_envs as me
 from benchmarks.timing import Result, race
 from benchmarks.vmas_coverage import reasons
+from marl_envs_adapters.vmas import state
 from marl_envs_adapters.vmas.compiled import without_precheck
 
 SCENARIOS = ("navigation", "balance", "transport", "simple_spread")
@@ -123,28 +124,32 @@ def speed(
         yield result(", 1 in 100 ending", "staggered", "TorchRL", 10)
 
 
-def _gaps(got: Any, expected: Any) -> torch.Tensor:
+def _gaps(got: Any, expected: dict[Any, torch.Tensor]) -> torch.Tensor:
     """Return each env's largest difference, over all the results of a step."""
-    pairs = ((got["next"][key], value) for key, value in expected["next"].items(True, True))
+    pairs = ((got["next"][key], value) for key, value in expected.items())
     return torch.stack([(a.double() - b.double()).abs().flatten(1).amax(1) for a, b in pairs]).amax(0)
 
 
 def agreement(scenario: str, steps: int = 1000) -> Iterator[Result]:
-    """Before each step, the plain env is loaded with the compiled one's state."""
+    """Before each step, a plain simulator is given the compiled one's tensors."""
     fast, plain = (
-        me.make(f"vmas:{scenario}", num_envs=64, max_steps=EPISODE, seed=0, compile=compile)
-        for compile in (True, False)
+        me.make(f"vmas:{scenario}", num_envs=64, max_steps=EPISODE, seed=0, compile=flag) for flag in (True, False)
     )
+    for env in (fast, plain):
+        env.rollout(3, break_when_any_done=False)
     td, gaps, ends = fast.reset(), {False: [], True: []}, 0
     _stagger(fast.unwrapped)
+    sources, targets = state.walk(fast.unwrapped), state.walk(plain.unwrapped)
+    paths = list(state.tensors(sources))
     for step in range(steps):
-        before, given = fast.state_dict(), fast.rand_action(td).clone()
-        got, td = fast.step_and_maybe_reset(td)
+        before = [sources[path].get().clone() for path in paths]
+        got, td = fast.step_and_maybe_reset(fast.rand_action(td))
         ends += int(got["next", "done"].sum())
         for precheck in (False, True) if step % 5 == 0 else (False,):
-            plain.load_state_dict(before)
+            for path, tensor in zip(paths, before, strict=True):
+                targets[path].set(tensor.clone())
             with contextlib.nullcontext() if precheck else without_precheck(plain.unwrapped):
-                gaps[precheck].append(_gaps(got, plain.step(given.clone())))
+                gaps[precheck].append(_gaps(got, plain._plain({ACTION: got[ACTION]})))
     without, with_it = torch.cat(gaps[False]), torch.cat(gaps[True])
     worst = without.max().item() if fast.compiled else float("inf")
     detail = f"{steps:,} steps of 64 envs, {ends} resets; {int((without > 1e-4).sum())} frames over 1e-4"
