@@ -30,10 +30,15 @@ def rows(num_envs: int = 4) -> Iterator[dict[str, str]]:
                 "id": f"vmas:{name}",
                 "groups": "; ".join(_describe(env, group) for group in env.group_map),
                 "resets": env.reset_method,
-                "why": env.reset_reason,
-                "leak": env.leaking_state or "",
+                "why": _escaped(env.reset_reason),
+                "leak": _escaped(env.leaking_state or ""),
                 "limits": _KNOWN_LIMITS.get(name, ""),
             }
+
+
+def _escaped(text: str) -> str:
+    """Keep Markdown from taking an entity's `<name>` for a tag."""
+    return text.replace("<", "&lt;")
 
 
 def _describe(env: VmasEnv, group: str) -> str:

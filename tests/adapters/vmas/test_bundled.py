@@ -7,7 +7,7 @@ import torch
 
 import marl_envs as me
 from marl_envs_adapters import VmasEnv
-from tests.adapters.vmas.scenarios import advance, assert_plays_like_raw, raw_twin, reset_some
+from tests.adapters.vmas.scenarios import advance, assert_plays_like_raw, by_agent, raw_twin, reset_some
 
 pytestmark = pytest.mark.filterwarnings("ignore:Force limits not specified")
 
@@ -49,6 +49,23 @@ def test_scenario(name):
     if name not in LEAKING:
         for key, value in calm.items(True, True):
             torch.testing.assert_close(disturbed[key], value, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["ball_trajectory", "simple_crypto", "wind_flocking"])
+def test_an_env_that_is_reset_alone_goes_on_as_after_the_raw_reset_at(name):
+    env, (raw, _) = VmasEnv(name, 3, seed=0), raw_twin(name, 3, 0)
+    td = env.reset()
+    for _ in range(2):
+        actions = by_agent(env, env.rand_action(td), "action")
+        observations, rewards, *_ = raw.step([action.clone() for action in actions])
+        result = env.step(td)["next"]
+        ours = by_agent(env, result, "observation") + by_agent(env, result, "reward")
+        assert all(
+            torch.equal(a[1].flatten(), b[1].flatten()) for a, b in zip(ours, observations + rewards, strict=True)
+        )
+        td = reset_some(env, 1)
+        assert torch.equal(by_agent(env, td, "observation")[0][1], raw.reset_at(1)[0][1])
+    assert env.reset_method == "reset_at"
 
 
 @pytest.mark.parametrize("name", ["navigation", "balance", "transport", "simple_spread"])
