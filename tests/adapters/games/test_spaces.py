@@ -200,12 +200,14 @@ def test_an_action_in_the_padding_never_reaches_the_game():
     assert game.received == []
 
 
-def test_an_action_in_the_padding_leaves_the_env_usable():
-    env = PettingZooEnv(Echo(spaces.Discrete(2), spaces.Discrete(4)), pad=True)
+def test_an_action_in_the_padding_leaves_the_whole_batch_unstepped_and_usable():
+    games = [Echo(spaces.Discrete(2), spaces.Discrete(4)) for _ in range(2)]
+    env = me.SerialEnv(2, [lambda game=game: PettingZooEnv(game, pad=True) for game in games])
     td = env.reset()
     with pytest.raises(ValueError, match="padding"):
-        env.step(td.set(("agents", "action"), torch.tensor([2, 0])))
-    assert "next" in env.step(td.set(("agents", "action"), torch.tensor([1, 3])))
+        env.step(td.set(("agents", "action"), torch.tensor([[1, 3], [2, 0]])))
+    assert [game.received for game in games] == [[], []]
+    assert "next" in env.step(td.set(("agents", "action"), torch.tensor([[1, 3], [1, 0]])))
 
 
 def test_padding_cannot_join_different_kinds():

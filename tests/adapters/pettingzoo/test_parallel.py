@@ -225,3 +225,9 @@ def test_a_bad_action_steps_nothing(action):
         env.step(td.exclude("agents").set(("agents", "action"), action))
     assert game.received == []
     assert env.rand_step()["next", "agents", "observation"].flatten().tolist() == [1, 1]
+
+
+def test_a_team_comes_back_with_its_agent():
+    game = ScriptedGame(7, deaths={"agent_0": 1, "agent_1": 4}, returns={"agent_0": 3})
+    rollout = PettingZooEnv(game, group_map={("red", "all"): ["agent_0"], ("blue", "all"): ["agent_1"]}).rollout(20)
+    assert rollout["next", "red", "done"].flatten().tolist() == [True, True, False, False, False, False, True]
