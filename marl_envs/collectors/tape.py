@@ -10,7 +10,7 @@ from torch import Tensor
 
 from marl_envs.leaves import Key, Leaves, public_key, to_host
 from marl_envs.memory import require_memory
-from marl_envs.runners.recycling import Recycler
+from marl_envs.recycling import Recycler
 
 Form = tuple[torch.Size, torch.dtype]
 _NO_NUMPY_TYPE = (torch.bfloat16,)

@@ -126,7 +126,7 @@ def _leaks(env: EnvBase, layout: Layout, seed: int) -> Iterator[str]:
     ndim = len(layout.batch_size)
     for lead_in in _LEAD_INS:
         runs = [_trial(env, layout, seed, lead_in, level, steps=1)[-1] for level in (None, layout.root)]
-        calm, after = ({key: value.reshape(-1, *value.shape[ndim:])[1:] for key, value in run.items()} for run in runs)
+        calm, after = ({key: value.flatten(0, ndim - 1)[1:] for key, value in run.items()} for run in runs)
         if keys := _differing(calm, after, calm):
             yield (
                 f"A masked reset disturbs other envs: resetting the first env alone changed their next {keys[0]!r}. "

@@ -14,6 +14,7 @@ from marl_envs.episodes.ends import Flags, brought_back, restarted, settle
 from marl_envs.episodes.levels import name_entry
 from marl_envs.episodes.masks import Masks, due_masks, effective_masks, touched_envs
 from marl_envs.leaves import Key, Leaves, public_key, to_device, to_host, where
+from marl_envs.recycling import LARGE, Recycler
 from marl_envs.saving import State
 
 
@@ -33,6 +34,14 @@ class Ledger:
         self.started = np.zeros(layout.root.shape, bool)
         self._warned_of_payout = False
         self._all_started = False
+        self._recycler = Recycler()
+        self._large = {
+            key
+            for key, spec in layout.observations.items()
+            if layout.device.type == "cpu"
+            and spec.dtype != torch.bfloat16
+            and spec.shape.numel() * spec.dtype.itemsize >= LARGE
+        }
         self._returning = [level.is_init for level in layout.levels.values() if level.key]
 
     def require_running(self) -> None:
@@ -66,7 +75,7 @@ class Ledger:
             self._refuse_undeclared(raised)
         else:
             self.flags = before
-        result = {key: outputs[key].clone() for key in layout.observations}
+        result = {key: self._copy(key, outputs[key]) for key in layout.observations}
         for key in layout.rewards:
             reward = outputs[key].clone()
             result[key] = reward if before is layout.no_flags else self.paid(key, reward)
@@ -157,6 +166,14 @@ class Ledger:
         if state["current"]:
             self.adopt({key: value.to(self.layout.device) for key, value in state["current"].items()})
         self._set_started(state["started"].numpy().copy())
+
+    def _copy(self, key: Key, value: Tensor) -> Tensor:
+        if key not in self._large or value.requires_grad:
+            return value.clone()
+        array = value.numpy()
+        room = self._recycler.empty(key, array.shape, array.dtype)
+        room[...] = array
+        return torch.from_numpy(room)
 
     def _set_started(self, started: np.ndarray) -> None:
         self.started, self._all_started = started, bool(started.all())

@@ -10,7 +10,7 @@ from marl_envs.envs.layout import Layout
 from marl_envs.envs.rows import Arrays
 from marl_envs.leaves import Key, Leaves, to_host
 from marl_envs.memory import require_memory
-from marl_envs.runners.recycling import LARGE, Recycler
+from marl_envs.recycling import LARGE, Recycler
 from marl_envs.workers import SharedTensors
 
 # NumPy has no bfloat16, so its bits travel as integers.

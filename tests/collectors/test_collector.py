@@ -150,7 +150,7 @@ def test_a_key_that_changes_shape_is_refused():
 
 
 def test_memory_is_used_again_only_once_every_view_of_it_is_gone(monkeypatch):
-    monkeypatch.setattr("marl_envs.runners.recycling.LARGE", 0)
+    monkeypatch.setattr("marl_envs.recycling.LARGE", 0)
     collector = me.Collector(Arena(lives=(99,), limit=99), frames_per_batch=2)
     kept = [next(collector)["agents", "observation"][1:].numpy(), next(collector)["agents", "observation"][1]]
     later = [next(collector)["agents", "observation"].flatten().tolist() for _ in range(3)]

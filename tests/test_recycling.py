@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from marl_envs.runners.recycling import LARGE, Recycler
+from marl_envs.recycling import LARGE, Recycler
 
 
 def test_memory_comes_back_when_the_last_view_of_its_tensor_goes():
