@@ -5,12 +5,14 @@ PINS ?= constraints.txt
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet $(if $(PINS),--constraint $(PINS))
 
-.PHONY: demo test bench table pins
+GL_PACKAGES = libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglu1-mesa
+
+.PHONY: demo test bench table pins opengl
 
 demo: $(VENV)/.demo  ## Train MAPPO on VMAS navigation; more flags go in ARGS="..."
 	$(BIN)/python tutorials/mappo.py --video $(ARGS)
 
-test: $(VENV)/.dev  ## Lint, type-check and test
+test: $(VENV)/.dev opengl  ## Lint, type-check and test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy
@@ -26,6 +28,11 @@ table: $(VENV)/.dev  ## Rewrite docs/games.md and docs/api.md from the code
 pins: $(VENV)/.dev  ## Pin the versions now in the virtual environment
 	{ echo "# The versions that the tests ran against. Made by \`make pins\`."; \
 	  $(BIN)/python -m pip list --format freeze --exclude-editable --exclude pip | sed 's/+[a-z0-9.]*$$//'; } > constraints.txt
+
+# The tests render VMAS, which needs OpenGL. Only root can install it; anyone else is told by the test that fails.
+opengl:
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && ! dpkg -s $(GL_PACKAGES) >/dev/null 2>&1; then \
+	  apt-get update -qq && apt-get install -y -qq $(GL_PACKAGES); fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
