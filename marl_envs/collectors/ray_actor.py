@@ -96,6 +96,7 @@ class _Link:
 
     def __init__(self, actor: Any) -> None:
         self._actor = actor
+        self.pid = repr(actor)  # How the warning of a restart names it; this holds the id that Ray's logs use.
         self.socket, self._bell = socket_pair()
         self._inbox: deque[Message | BaseException] = deque()
         self._awaited: set[Future[list[Message]]] = set()
