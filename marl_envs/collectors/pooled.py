@@ -216,7 +216,7 @@ class PooledCollector(CollectorBase):
 
     def _compare_envs(self) -> int:
         """Refuse workers whose batches would not fit together, and return the number of envs in each."""
-        specs, seeds = zip(*self._pool.call("describe"), strict=True)
+        specs, seeds, caveats = zip(*self._pool.call("describe"), strict=True)
         for index, other in enumerate(specs[1:], 1):
             if found := list(specs[0].differences(other)):
                 raise ValueError(
@@ -228,6 +228,12 @@ class PooledCollector(CollectorBase):
             warnings.warn(
                 "The factories gave several workers' envs the same seed, so they will play the same episodes. "
                 "Pass seed= to the collector instead.",
+                stacklevel=3,
+            )
+        if len(specs) > 1 and any(caveats):
+            warnings.warn(
+                "Each worker's env keeps running statistics of its own, so the workers scale their data differently. "
+                "Freeze the statistics, or use one Collector on a transformed ParallelEnv.",
                 stacklevel=3,
             )
         return int(specs[0].batch_size.numel())

@@ -82,8 +82,8 @@ class Station(Collector):
         self._new_player()  # Refuses a bad policy.spec now.
         _let_faults_name_the_env(self.env)
 
-    def describe(self) -> tuple[EnvSpecs, int | None]:
-        return self.env.specs.to("cpu"), self.env._last_seed
+    def describe(self) -> tuple[EnvSpecs, int | None, str | None]:
+        return self.env.specs.to("cpu"), self.env._last_seed, self.env._runner_caveat()
 
     def collect(
         self, policy: PolicyCopy | None, number: int, random_steps: int, interaction: InteractionType | None

@@ -305,3 +305,9 @@ def test_factories_that_share_a_seed_are_warned_of():
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         me.MultiSyncCollector(**{"factories": [arena] * 2, "frames_per_batch": 8, **options})
+
+
+def test_running_statistics_in_several_workers_are_warned_of():
+    with pytest.warns(UserWarning, match="running statistics of its own"):
+        factories = [lambda: me.TransformedEnv(arena(), me.ObservationNorm())] * 2
+        me.MultiSyncCollector(factories, frames_per_batch=4).close()
