@@ -305,6 +305,7 @@ def train(args: argparse.Namespace, stop: Callable[[nn.Module, dict[str, float]]
     args.out.mkdir(parents=True, exist_ok=True)
 
     with env, me.Collector(env, policy, frames_per_batch=frames_per_batch) as collector:
+        # The collector's state holds the open episodes, the policy's memory and torch's generator.
         stateful = {"collector": collector, "policy": policy, "optimizer": optimizer}
         if args.resume and checkpoint.exists():
             saved = torch.load(checkpoint)
@@ -315,7 +316,6 @@ def train(args: argparse.Namespace, stop: Callable[[nn.Module, dict[str, float]]
             for name, part in stateful.items():
                 part.load_state_dict(saved[name])
             returns, curve = saved["returns"], saved["curve"]
-            torch.set_rng_state(saved["rng"])
         elif args.resume:
             print(f"There is no {checkpoint} yet, so this run starts from the beginning.")
         elif checkpoint.exists():
@@ -357,8 +357,7 @@ def train(args: argparse.Namespace, stop: Callable[[nn.Module, dict[str, float]]
 
             last = index == batches - 1 or (stop is not None and stop(policy, curve[-1]))
             if last or time.monotonic() - saved_at >= args.save_every:
-                progress = {"settings": settings, "returns": returns, "curve": curve, "rng": torch.get_rng_state()}
-                save(checkpoint, stateful, progress)
+                save(checkpoint, stateful, {"settings": settings, "returns": returns, "curve": curve})
                 saved_at = time.monotonic()
             if last:
                 break
