@@ -45,7 +45,8 @@ def members(kind: type, public: list[object]) -> Iterator[str]:
     bases = [base for base in kind.__mro__[1:] if base in public]
     if bases:
         yield f"Also has all of [`{bases[0].__name__}`](#{bases[0].__name__.lower()}).\n"
-    names = [name for name in dir(kind) if not name.startswith("_") and not any(hasattr(base, name) for base in bases)]
+    ours = {name for base in kind.__mro__ if base.__module__.startswith("marl_envs") for name in vars(base)}
+    names = sorted(name for name in ours if name[0] != "_" and not any(hasattr(base, name) for base in bases))
     for name in [*names, *HOOKS.get(kind.__name__, ())]:
         member = getattr(kind, name)
         if callable(member) or isinstance(member, property):
@@ -62,7 +63,9 @@ def page() -> str:
         parts.append(f"## `{module.__name__}`")
         for name in sorted(module.__all__, key=str.lower):
             value = getattr(module, name)
-            if not isinstance(value, ModuleType):
+            if isinstance(value, type) and issubclass(value, Exception):
+                parts += [f"### {name}", prose(value)]
+            elif not isinstance(value, ModuleType):
                 parts += [f"### {name}", f"`{call(name, value)}`", prose(value)]
                 parts += ["\n".join(members(value, public))] if isinstance(value, type) else []
     return "\n\n".join(part.strip() for part in parts if part) + "\n"
