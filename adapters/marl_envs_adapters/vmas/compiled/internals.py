@@ -93,7 +93,8 @@ class Intercept(TorchDispatchMode):
             # Autograd's layer, which breaks these up at other times, is skipped in inference mode.
             with self:
                 return func.decompose(*args, **kwargs or {})
-        return self._run(func, args, kwargs or {})
+        with torch._C.DisableTorchFunction():  # what `run` does is not the scenario's doing
+            return self._run(func, args, kwargs or {})
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

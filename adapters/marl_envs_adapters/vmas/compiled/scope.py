@@ -118,7 +118,7 @@ class Scope:
             return
         self._seen[id(code), id(namespace)] = code
         module = module_of(namespace)
-        if module.startswith(f"{__package__}.") or (is_trusted(module) and not module.startswith("torch.")):
+        if module.startswith(f"{__package__}."):
             return
         reach = _reach(code)
         self.codes[code] = module

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import gc
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -17,6 +18,7 @@ from marl_envs_adapters.vmas.compiled.graph import leaves
 from marl_envs_adapters.vmas.compiled.masks import Masks
 from marl_envs_adapters.vmas.compiled.recorder import Recorder
 from marl_envs_adapters.vmas.compiled.refusal import Refusal
+from marl_envs_adapters.vmas.compiled.rewrites import REWRITES
 from marl_envs_adapters.vmas.compiled.scope import Scope, numpy_position, vet
 from marl_envs_adapters.vmas.compiled.watch import Watch
 from marl_envs_adapters.vmas.layout import Key
@@ -27,7 +29,10 @@ from marl_envs_adapters.vmas.stepping import PlainStep
 _ESCAPES = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "apply_", "map_", "__set__"}
 _ESCAPES |= {"backward", "grad", "requires_grad_", "__deepcopy__", "__reduce_ex__"}
 _READS = {"tolist", "__repr__", "__format__"}
-_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "__getitem__", "__setitem__"}
+_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__"}
+# The recorder sees these, except when a constructor such as torch.Tensor([...]) calls them.
+_TO_NUMBER = {"__float__", "__int__", "__index__", "__bool__", "__complex__", "item"}
+_FLAT = (str, bytes, range, np.ndarray, np.generic, type)
 
 
 class Study(NamedTuple):
@@ -40,6 +45,14 @@ class Study(NamedTuple):
     after: Watch
     skipped_pairs: bool  # VMAS's pre-check left out a pair of entities, so the graph lacks their collision
     new_code: bool  # it ran code that no step before it had, so `before` may have missed something
+
+
+def _inside(items: Iterable[Any]) -> Iterator[Tensor]:
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif hasattr(item, "__len__") and hasattr(item, "__getitem__") and not isinstance(item, _FLAT):
+            yield from _inside(item)
 
 
 def _is_precheck(func: Any, caller: FrameType) -> bool:
@@ -102,10 +115,17 @@ class _Observer(TorchFunctionMode):
                 recorder.paused = False
                 self.skipped_pairs |= not near
                 return near
+            name, operations, given = getattr(func, "__name__", ""), recorder.operations, args
+            if name in ("one_hot", "normal") and func in REWRITES:  # noqa: SIM102
+                if (result := REWRITES[func](*args, **kwargs)) is not None:
+                    return result
             if func is Tensor.__bool__ and args[0].dtype != torch.bool:
                 args = (self.masks.call(Tensor.ne, (args[0], 0), {}),)  # a branch too, not a read of the number
-            recorder.guarded(self._check, getattr(func, "__name__", ""), args, kwargs)
-            return self.masks.call(func, args, kwargs)
+            recorder.guarded(self._check, name, args, kwargs)
+            result = self.masks.call(func, args, kwargs)
+            if name in _TO_NUMBER and recorder.operations == operations:
+                recorder.guarded(self._check, "tolist", given, kwargs)
+            return result
         finally:
             sys.setprofile(None if recorder.refusal else profiler)
 
@@ -115,10 +135,14 @@ class _Observer(TorchFunctionMode):
             raise Refusal(what)
         if name in _READS:
             read = args[:1]
+        elif name == "tensor_split":
+            read = (*args[1:], *kwargs.values())
         elif name in _FROM_DATA:
-            read = tuple(each for each in leaves((args, kwargs), list))
-            if not name.startswith("__"):
-                read += tuple(each for each in (*args, *kwargs.values()) if isinstance(each, tuple))
+            # A tensor that is passed as such is recorded, as is one in an index's outer tuple; one in a list is not.
+            given = (*args, *kwargs.values())
+            if name.startswith("__") and isinstance(args[1], tuple):
+                given = (*args[1], *args[2:])
+            read = tuple(_inside(each for each in given if not isinstance(each, Tensor)))
         else:
             return
         self._recorder.paused = True

@@ -45,14 +45,14 @@ class Chase(BaseScenario):
         return torch.cat([agent.state.pos, agent.state.vel, self.goal.state.pos - agent.state.pos], dim=-1)
 
 
-def chase(bonus, **attributes):
+def chase(bonus, module=__name__, **attributes):
     """Return a `Chase` with this `bonus(self, agent, distance)`. Each instance calls the attributes' factories."""
 
     def prepare(self):
         for name, make in attributes.items():
             setattr(self, name, make())
 
-    return type("Chase", (Chase,), {"bonus": bonus, "prepare": prepare})
+    return type("Chase", (Chase,), {"bonus": bonus, "prepare": prepare, "__module__": module})
 
 
 def marked_line(function):

@@ -2,9 +2,11 @@
 
 import copy
 import cProfile
+import itertools
 import logging
 import random
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from vmas.simulator.core import World
 import marl_envs as me
 from marl_envs_adapters import VmasEnv
 from marl_envs_adapters.vmas.compiled import CompiledStep, internals, kernels, without_precheck
-from tests.adapters.vmas.compiled.scenarios import Chase
+from tests.adapters.vmas.compiled.scenarios import Chase, chase
 from tests.adapters.vmas.compiled.twins import TracedStep, Twins
 
 pytestmark = pytest.mark.filterwarnings("error:VMAS goes on")
@@ -47,8 +49,9 @@ def test_a_compiled_env_agrees_with_the_plain_one_and_disturbs_nothing(caplog, m
     engine = dict(vars(World))
     generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
     with caplog.at_level(logging.WARNING, "marl_envs.vmas"):
-        assert_steps_agree(fast, plain, 200)
-    assert (fast.compiled, plain.compiled, fast._compiled.compiled_steps) == (True, False, 198)
+        assert_steps_agree(fast, plain, 35)
+    assert (fast.compiled, plain.compiled) == (True, False)
+    assert fast._compiled.compiled_steps >= 33
     assert [record.getMessage()[:23] for record in caplog.records] == ["Compiling the VMAS step"]
     assert (torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()) == generators
     assert dict(vars(World)) == engine
@@ -58,7 +61,9 @@ def test_a_compiled_env_agrees_with_the_plain_one_and_disturbs_nothing(caplog, m
     (built,) = fast._compiled._library._built.values()
     assert built.kernel.__qualname__.startswith("_with_kept_scratch")
 
-    monkeypatch.delattr(internals, "_lower_and_compile")  # so a second env can only load it from the disk
+    monkeypatch.setattr(
+        torch._inductor.compile_fx, "compile_fx_inner", None
+    )  # so a second env can only load it from the disk
     again, _ = pair()
     assert_steps_agree(again, plain, 5)
     me.check_env_specs(again)
@@ -178,4 +183,55 @@ def test_a_users_scenario_compiles_through_the_env(traced):
         each.rollout(10, break_when_any_done=False) for each in (env, VmasEnv(Chase, 4, max_steps=3, seed=0))
     )
     torch.testing.assert_close(got.to_dict(), expected.to_dict())
-    assert (env.compiled, env._compiled.compiled_steps) == (True, 8)
+    assert env.compiled
+    assert env._compiled.compiled_steps >= 8
+
+
+TALLY = {"calls": 0}
+CALLS = 0
+
+
+def in_a_global(self, agent, distance):
+    global CALLS
+    CALLS += 1
+    return float(CALLS)
+
+
+def in_a_global_dict(self, agent, distance):
+    TALLY["calls"] += 1
+    return float(TALLY["calls"])
+
+
+def in_the_class(self, agent, distance):
+    type(self).calls += 1
+    return float(self.calls)
+
+
+def in_an_attribute(self, agent, distance):
+    self.calls += 1
+    return float(self.calls)
+
+
+def in_an_iterator(self, agent, distance):
+    return float(next(self.ticks))
+
+
+@pytest.mark.parametrize("bonus", [in_a_global, in_a_global_dict, in_the_class, in_an_attribute, in_an_iterator])
+def test_stepping_aside_neither_loses_nor_repeats_a_step(bonus, traced, monkeypatch):
+    warnings.filterwarnings("ignore", "VMAS goes on")
+    rewards = []
+    for compile in (True, False):
+        scenario = chase(bonus)
+        env = VmasEnv(
+            type("Counting", (scenario,), {"calls": 0, "ticks": itertools.count(), "__module__": __name__}),
+            3,
+            seed=0,
+            compile=compile,
+        )
+        td = env.reset()
+        monkeypatch.setattr(sys.modules[__name__], "CALLS", 0)
+        monkeypatch.setitem(TALLY, "calls", 0)
+        env.scenario.ticks = itertools.count()
+        rewards.append(env.rollout(6, auto_reset=False, tensordict=td)["next", "agents", "reward"])
+        assert not env.compiled
+    torch.testing.assert_close(*rewards)

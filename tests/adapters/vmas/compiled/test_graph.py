@@ -61,6 +61,7 @@ OPERATIONS = {
     "reshapes": lambda x: (
         F.pad(x.reshape(-1, 2, 2).transpose(1, 2).reshape(-1, 4), (1, 0))[:, :4] + x.repeat(1, 2)[:, 2:6]
     ),
+    "one_hot": lambda x: F.one_hot(x.argmax(1), 4) + F.one_hot((x > 0).long(), num_classes=3).sum(-1),
     "constants": lambda x: (
         x + torch.linspace(0, 1, 4) * torch.arange(len(x))[:, None] + torch.eye(4)[1] + x.new_ones(1)
     ),

@@ -1,5 +1,6 @@
 """Whatever a scenario does, however late, the results are the plain path's. `Twins.step` checks that on every step."""
 
+import collections
 import functools
 import itertools
 import random
@@ -208,7 +209,12 @@ def late(self):
         (lambda self, agent, distance: float(torch.equal(late(self), distance < 0)), ".item()"),
         (lambda self, agent, distance: sum(late(self).tolist()), ".tolist()"),
         (lambda self, agent, distance: torch.tensor([self.clock[0] // LATE]), ".tolist()"),
-        (lambda self, agent, distance: torch.Tensor([self.clock[0] // LATE]), "on a tensor"),
+        (lambda self, agent, distance: torch.Tensor([self.clock[0] // LATE]), "value into Python"),
+        (lambda self, agent, distance: torch.LongTensor([late(self)[0].long()]), "value into Python"),
+        (lambda self, agent, distance: torch.BoolTensor([late(self)[0]]).float(), "value into Python"),
+        (lambda self, agent, distance: distance.new([self.clock[0] // LATE]), "value into Python"),
+        (lambda self, agent, distance: torch.tensor(collections.deque([self.clock[0] // LATE])), "value into Python"),
+        (lambda self, agent, distance: distance.tensor_split(late(self)[:1].long())[0].sum(), "value into Python"),
         (lambda self, agent, distance: torch.from_numpy(late(self).numpy()).float(), "NumPy"),
         (lambda self, agent, distance: float(np.asarray(self.clock)[0] > LATE), "NumPy"),
         (lambda self, agent, distance: float(np.random.rand() > 0.95), "NumPy's random generator"),
@@ -272,6 +278,7 @@ def test_torch_draws_are_the_plain_paths_own_also_around_a_missed_branch():
     def bonus(self, agent, distance):
         noise = torch.randn_like(distance) + torch.rand(len(distance), generator=self.dice)
         noise += torch.empty(len(distance), 2).uniform_(-1, 1)[:, 0] + torch.randint(5, noise.shape)
+        noise += torch.normal(distance, 0.1) + torch.distributions.Normal(distance, distance + 1).sample()
         return noise + torch.rand(()) if (self.clock == 7).all() else noise
 
     twins = Twins(chase(bonus, dice=lambda: torch.Generator().manual_seed(3)), u_noise=0.1)
@@ -286,6 +293,7 @@ def _set(target, name, value):
 
 def everything(self, agent, distance):
     python = self.weight + self.table["a"][0] + len(self.names) + float(self.array[1]) + self.options.weight
+    python += self.settings["a"] + torch.from_numpy(self.array).sum().float() + torch.Tensor([1, 2]).sum()
     return python + self.weights.sum() + self.pair[0].sum() + ("b" in self.chosen) + self.extra()
 
 
@@ -300,6 +308,7 @@ EVERYTHING = {
     "weight": float,
     "table": lambda: {"a": [1.0]},
     "names": list,
+    "settings": lambda: collections.UserDict(a=1.0),
     "array": lambda: np.zeros(2),
     "options": Options,
     "weights": lambda: torch.ones(3),
@@ -316,6 +325,7 @@ CHANGES = {
     "a function": _set(lambda sim: sim.scenario, "extra", lambda: 2.0),
     "an item": lambda sim: sim.scenario.table["a"].__setitem__(0, 5.0),
     "a list's length": lambda sim: sim.scenario.names.append("a"),
+    "a UserDict": lambda sim: sim.scenario.settings.update(a=4.0),
     "a set": lambda sim: sim.scenario.chosen.add("b"),
     "an array": lambda sim: sim.scenario.array.fill(2),
     "a slot": _set(lambda sim: sim.scenario.options, "weight", 4.0),
@@ -333,7 +343,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_later_change_is_picked_up(change):
-    twins = Twins(chase(everything, **EVERYTHING))
+    twins = Twins(chase(everything, module="abc", **EVERYTHING))  # as type() names it when left to itself
     stays_compiled(twins, 3)
     twins.change(CHANGES[change])
     stays_compiled(twins, 4)
