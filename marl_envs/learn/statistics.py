@@ -66,7 +66,8 @@ class ValueNorm(nn.Module):
         """Take in `values`, or those of them where `mask` is True (shapes as in `masked_mean`)."""
         seen = self._checked(values).reshape(-1, *self.mean.shape).double()
         if mask is not None:
-            seen = seen[_align(mask, values[(..., *[0] * self.mean.ndim)]).flatten()]
+            entries = values.shape[: values.ndim - self.mean.ndim]
+            seen = seen[_align(mask, values.new_empty(()).expand(entries)).flatten()]
         if not len(seen):
             return
         if not seen.isfinite().all():
