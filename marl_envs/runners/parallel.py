@@ -36,7 +36,9 @@ class ParallelEnv(Runner):
     """`n` copies of an env in worker processes, as one env of batch `[n, *inner]`, with the data of a `SerialEnv`.
 
     Args:
-        factory: a function that builds one copy, or a list of `n` of them. Lambdas and closures work.
+        factory: a function that builds one copy, or a list of `n` of them. Lambdas and closures work. Each
+            worker has its own copy of what they refer to, so a counter or generator in one repeats across workers:
+            to tell the copies apart, give a list.
         num_workers: by default, one for each core that this process may use; never more than `n`.
         timeout: the seconds after which a step or reset counts as hung; None for no limit.
         restart: whether a dead or hung worker is replaced, rather than a `WorkerError`. This adds the root key `lost`

@@ -1,6 +1,7 @@
 """What a worker of `ParallelEnv` holds: a serial runner over its share of the copies."""
 
 import copy
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ from marl_envs.runners.serial import SerialEnv
 from marl_envs.saving import State
 from marl_envs.specs import EnvSpecs
 from marl_envs.workers import SharedTensors, heartbeat, progress
+
+_ROW_IN_ERROR = re.compile(r"(?<=right after a reset of env )\d+")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,13 @@ class _Copies(SerialEnv):
     def _use_rows(self, allocate: Allocate | None = None) -> None:
         if allocate is not None:  # Wait for the shared memory, and for word that the whole batch takes the row path.
             super()._use_rows(allocate)
+
+    def _name_the_copy(self, error: BaseException) -> None:
+        # On the row path the episode rules run once, after the last copy, and count our rows from zero.
+        if self._rows is not None and type(error) is RuntimeError and (row := _ROW_IN_ERROR.search(str(error))):
+            self._progress[0] = index = self._first_index + int(row[0])
+            error.args = (_ROW_IN_ERROR.sub(str(index), str(error)),)
+        super()._name_the_copy(error)
 
 
 class Shard:

@@ -392,3 +392,16 @@ def test_a_lost_step_inside_another_runner_is_masked_too(tmp_path):
     ):
         data = env.rollout(3, break_when_any_done=False)
     assert data["agents", "mask"][0, :, :, 0].tolist() == [[True] * 3] * 2 + [[True, False, True]] * 2
+
+
+def test_a_flag_set_by_a_reset_names_the_env_by_its_place_in_the_whole_batch():
+    class Stillborn(RowArena):
+        def _reset_row(self, masks):
+            self.outputs["truncated",][...] = self.limit == 4
+
+    with (
+        me.ParallelEnv(6, [lambda limit=limit: Stillborn(limit=limit) for limit in range(6)], 2) as env,
+        pytest.raises(RuntimeError, match=r"right after a reset of env 4\.") as caught,
+    ):
+        env.reset()
+    assert caught.value.__notes__ == ["Raised in env 4 of the batch.", "Worker 1 (envs 3 to 5) raised this in env 4."]
