@@ -31,7 +31,7 @@ def borrowed(env: EnvBase) -> Iterator[int]:
                 "Evaluate in a second env, or pass a function that builds one."
             ) from error
         state = None
-    seed = _spare_seed(env)
+    seed, batch_size = _spare_seed(env), env._ledger.layout.batch_size
     marks = [(layer._ledger.current, layer._last_seed) for layer in layers]
     followed = [(layer, layer._base_current) for layer in layers if isinstance(layer, Wrapper)]
     env._hold(True)  # Running statistics would otherwise drift from the first episode to the last.
@@ -40,6 +40,8 @@ def borrowed(env: EnvBase) -> Iterator[int]:
     finally:
         with contextlib.suppress(Exception):  # An env that has broken down says so on its next use.
             env._hold(False)
+        if not env.batch_locked:
+            env._rebatch(batch_size)
         if state is not None and _loaded(env, state):
             # Collectors and wrappers tell by the identity of these dicts that nobody else has stepped their env.
             for layer, mark in zip(layers, marks, strict=True):
