@@ -1,14 +1,24 @@
 """A policy as it was at one moment, on its way to the workers."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from marl_envs.collectors.policies import PolicyParts
+from marl_envs.collectors.policies import NotPartOfAPolicy, PolicyParts
 from marl_envs.envs.player import Policy
 from marl_envs.workers.pickling import Codec
+
+
+class _AbsentCollector(NotPartOfAPolicy):
+    """What a worker has in place of a collector that the policy refers to, as a trainer's method does."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"The policy read {name!r} of a collector, which stays in the main process. Keep that value on the policy, "
+            "and send it with update_policy_weights_()."
+        )
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,7 @@ class PolicyCopy:
             raise ValueError(
                 f"{lazy[0]} is still lazy, so each worker would make up its own. Call the policy once on env.reset()."
             )
-        codec = Codec()
+        codec = Codec({NotPartOfAPolicy: _AbsentCollector})
         try:
             pickled = codec.dumps((policy, weights))[0]
         except Exception as error:

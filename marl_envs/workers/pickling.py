@@ -3,7 +3,7 @@
 import io
 import marshal
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import CodeType
 from typing import Any, NoReturn
 
@@ -19,9 +19,12 @@ class Codec:
     A class from a script or a notebook travels by value. When one comes back, in an exception or an attribute,
     cloudpickle would overwrite the original's methods with copies cut off from the script's globals. So each end
     remembers which classes are the other's, and sends those back as a reference.
+
+    An instance of a class in `stand_ins` stays behind, and arrives as a new instance of the class that it maps to.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, stand_ins: Mapping[type, type] | None = None) -> None:
+        self.stand_ins = stand_ins or {}
         self.ours: dict[int, type] = {}
         self.theirs: dict[type, int] = {}
 
@@ -58,6 +61,9 @@ class _Pickler(cloudpickle.Pickler):
             return torch.tensor, (value.numpy(force=True),)  # torch cannot load its own pickle of these.
         if isinstance(value, CodeType):  # cloudpickle drops the file name, and tracebacks need it.
             return marshal.loads, (marshal.dumps(value),)
+        for kind, stand_in in self.codec.stand_ins.items():
+            if isinstance(value, kind):
+                return stand_in, ()
         if not isinstance(value, type):
             return super().reducer_override(value)
         if value in self.codec.theirs:

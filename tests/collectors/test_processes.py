@@ -311,3 +311,24 @@ def test_running_statistics_in_several_workers_are_warned_of():
     with pytest.warns(UserWarning, match="running statistics of its own"):
         factories = [lambda: me.TransformedEnv(arena(), me.ObservationNorm())] * 2
         me.MultiSyncCollector(factories, frames_per_batch=4).close()
+
+
+def test_a_trainers_method_is_a_policy_though_the_trainer_holds_the_collector():
+    class Trainer:
+        def __init__(self):
+            self.choice, self.peeks = torch.nn.Parameter(torch.zeros(2)), False
+            self.collector = me.MultiSyncCollector([Arena], self.act, frames_per_batch=2)
+
+        def act(self, td):
+            return td.set(("agents", "action"), self.choice.long() + (self.collector.frames if self.peeks else 0))
+
+    trainer = Trainer()
+    with trainer.collector as collector:
+        trainer.choice.data += 2
+        collector.update_policy_weights_()
+        collector.load_state_dict(collector.state_dict())
+        assert (next(collector)["agents", "action"] == 2).all()
+        trainer.peeks = True
+        collector.update_policy_weights_()
+        with pytest.raises(AttributeError, match="'frames' of a collector, which stays in the main process"):
+            next(collector)
