@@ -73,6 +73,8 @@ class Collector(CollectorBase):
         self._acting = placed(policy, self._policy_device)
         self._time = self._episodes = 0
         self._player: Player | None = None
+        self._recorded: Leaves = {}
+        """The env's `current` after the last step that was stored whole."""
         self._keys_known = policy is None
         self._owns_env = not isinstance(env, EnvBase)
         self.env = env if isinstance(env, EnvBase) else built(env)
@@ -154,7 +156,7 @@ class Collector(CollectorBase):
             self.env._rebatch(self.env.batch_size)
 
     def _load_env(self, state: State) -> None:
-        player = self._player if self._player is not None and not self._player.overtaken else None
+        player = self._player if self.env._ledger.current is self._recorded else None
         try:
             self.env.load_state_dict(state)
         except Exception:
@@ -163,7 +165,7 @@ class Collector(CollectorBase):
             raise
 
     def _resume(self, memory: Leaves, nodes: Nodes) -> None:
-        self._player = self._new_player(nodes)
+        self._player, self._recorded = self._new_player(nodes), self.env._ledger.current
         self._player.memory = {key: value.to(self._policy_device or self.env.device) for key, value in memory.items()}
         self._player.remember(self._player.memory)
 
@@ -192,10 +194,15 @@ class Collector(CollectorBase):
         with stream, torch.no_grad(), set_interaction_type(interaction_type() or InteractionType.RANDOM):
             player = self._player or self._start(warming_up=random_steps > 0)
             _require_not_overtaken(player)
+            if self.env._ledger.current is not self._recorded:
+                raise RuntimeError(
+                    "An error or Ctrl-C came after the env had stepped and before that step was stored, so the open "
+                    "episodes would have a gap. Call the collector's reset()."
+                )
             self._tape.begin()
             while self._time < self._tape.length:
                 self._play_step(player, self.policy is None or self._time < random_steps)
-                self._time += 1
+                self._time, self._recorded = self._time + 1, self.env._ledger.current
         self._time = 0
         return self._tape.finish(), player.nodes
 
@@ -227,7 +234,7 @@ class Collector(CollectorBase):
             self._keys_known = True
         player.remember(self._memory_zeros())
         self._number_episodes(np.ones(self._ids.shape, bool))
-        self._player = player
+        self._player, self._recorded = player, self.env._ledger.current
         return player
 
     def _memory_zeros(self) -> Leaves:

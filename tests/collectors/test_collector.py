@@ -180,3 +180,25 @@ def test_a_delivered_batch_is_not_held_and_only_a_built_env_is_closed():
 def test_bad_arguments_are_refused_at_construction(options, error, message):
     with pytest.raises(error, match=message):
         me.Collector(Arena((4,)), **options)
+
+
+@pytest.mark.parametrize("fault", [ValueError, KeyboardInterrupt])
+def test_a_step_that_was_taken_and_not_stored_leaves_no_silent_gap(fault, monkeypatch):
+    def policy(td):
+        last = env.steps == 3  # Of the first episode, which would merge with the second.
+        if last and fault is KeyboardInterrupt:
+            monkeypatch.setattr(collector._tape, "write", interrupt)
+        return idle(td).set("value", torch.zeros(2 if last else 1))
+
+    def interrupt(*args, **kwargs):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    env = Arena(lives=(9, 9))
+    collector = me.Collector(env, policy, frames_per_batch=6)
+    with pytest.raises(fault):
+        next(collector)
+    with pytest.raises(RuntimeError, match=r"would have a gap. Call the collector's reset\(\)"):
+        next(collector)
+    collector.reset()
+    assert next(collector)["collector", "traj_ids"].tolist() == [1, 1, 1, 1, 2, 2]
