@@ -37,6 +37,10 @@ class PolicyParts:
         # A functional network keeps an empty template of itself on the meta device.
         return {name: value for name, value in weights.items() if not getattr(value, "is_meta", False)}
 
+    def layers(self) -> dict[str, Module]:
+        """Return the modules and all that are below them."""
+        return {name: layer for prefix, top in self.modules.items() for name, layer in top.named_modules(prefix=prefix)}
+
     def load_weights(self, weights: dict[str, Any]) -> None:
         with torch.no_grad():
             for name, parameter in self.parameters.items():

@@ -34,14 +34,16 @@ class PolicyCopy:
     def of(cls, policy: Policy | None, version: int, weights: dict[str, Any] | None = None) -> Self:
         """Copy `policy`, with other `weights` if any are given."""
         # A function that can be imported is pickled by name, and a worker's import builds other networks behind it.
-        weights = PolicyParts(policy).weights() if weights is None else weights
+        parts = PolicyParts(policy)
+        weights = parts.weights() if weights is None else weights
+        modes = {name: layer.training for name, layer in parts.layers().items()}
         if lazy := [name for name, value in weights.items() if is_lazy(value)]:
             raise ValueError(
                 f"{lazy[0]} is still lazy, so each worker would make up its own. Call the policy once on env.reset()."
             )
         codec = Codec({NotPartOfAPolicy: _AbsentCollector})
         try:
-            pickled = codec.dumps((policy, weights))[0]
+            pickled = codec.dumps((policy, weights, modes))[0]
         except Exception as error:
             raise TypeError(
                 f"The policy cannot be sent to the workers, as it holds something that cannot be pickled: {error}"
@@ -49,7 +51,7 @@ class PolicyCopy:
         return cls(version, pickled, tuple(codec.ours.values()))
 
     def open(self, device: torch.device | str | int | None) -> Policy | None:
-        policy, weights = Codec().loads(self.pickled)
+        policy, weights, modes = Codec().loads(self.pickled)
         parts = PolicyParts(policy)
         own = parts.weights()
         if odd := sorted(own.keys() ^ weights.keys()):
@@ -59,4 +61,7 @@ class PolicyCopy:
             )
         if any(own[name] is not weights[name] for name in own):
             parts.load_weights(weights)
+        for name, layer in parts.layers().items():
+            if layer.training != modes.get(name, layer.training):
+                layer.training = modes[name]
         return policy.to(device) if device is not None and isinstance(policy, torch.nn.Module) else policy

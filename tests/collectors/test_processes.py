@@ -332,3 +332,12 @@ def test_a_trainers_method_is_a_policy_though_the_trainer_holds_the_collector():
         collector.update_policy_weights_()
         with pytest.raises(AttributeError, match="'frames' of a collector, which stays in the main process"):
             next(collector)
+
+
+def test_eval_reaches_the_networks_behind_an_importable_function():
+    subjects.DROPOUT.eval()
+    with me.MultiSyncCollector([Arena], subjects.imported_dropout, frames_per_batch=2) as collector:
+        assert (next(collector)["agents", "action"] == 1).all()
+        subjects.DROPOUT.train()
+        collector.update_policy_weights_()
+        assert (next(collector)["agents", "action"] == 0).all()
