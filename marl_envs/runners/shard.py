@@ -46,7 +46,8 @@ class _Copies(SerialEnv):
 
     def _name_the_copy(self, error: BaseException) -> None:
         # On the row path the episode rules run once, after the last copy, and count our rows from zero.
-        if self._rows is not None and type(error) is RuntimeError and (row := _ROW_IN_ERROR.search(str(error))):
+        on_rows = vars(self).get("_rows") is not None  # Not yet set while the factories run.
+        if on_rows and type(error) is RuntimeError and (row := _ROW_IN_ERROR.search(str(error))):
             self._progress[0] = index = self._first_index + int(row[0])
             error.args = (_ROW_IN_ERROR.sub(str(index), str(error)),)
         super()._name_the_copy(error)
