@@ -144,7 +144,7 @@ def inductor(module: torch.fx.GraphModule, examples: list[Tensor], batch: int) -
             call = getattr(compiled, "current_callable", compiled)
             if path is not None and hasattr(compiled, "source_code") and not compiled.constants:
                 codecache.write_atomic(str(path), compiled.source_code, make_dirs=True)
-    return _with_kept_scratch(call, examples) or call  # type: ignore[no-any-return]
+    return _with_kept_scratch(call, examples) or call
 
 
 def _shortcut(module: torch.fx.GraphModule, examples: list[Tensor], batch: int) -> Path | None:

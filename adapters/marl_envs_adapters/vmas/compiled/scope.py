@@ -62,8 +62,8 @@ _BY_ANY_NAME = {
 }
 
 
-def is_trusted(module: str | None) -> bool:
-    return (module or "").partition(".")[0].lstrip("_") in TRUSTED
+def is_trusted(module: object) -> bool:
+    return str(module).partition(".")[0].lstrip("_") in TRUSTED
 
 
 class _Reach(NamedTuple):

@@ -185,8 +185,8 @@ class CompiledStep:
     def _learn(self, seen: Study, setting: list[Any]) -> None:
         """Make a program of a studied step, or wait for a later one, or raise."""
         if seen.after.opaque:
-            path, kind = seen.after.opaque[0]
-            raise self._blame(f"uses {{}}, a {kind.__name__} whose state cannot be watched", path)
+            path, why = seen.after.opaque[0]
+            raise self._blame(f"uses {{}}, {why}", path)
         self._study_debt += STUDY_COST
         if self._study_debt > MAX_STUDY_DEBT:
             raise self._blame("reads {}, which keeps changing", self._changed)

@@ -30,6 +30,8 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+_MAX_VALUES = 20_000
+_HIDDEN = "a {} whose state cannot be watched"
 _READ_ONLY = (tuple, types.MappingProxyType)
 _NOT_READ = {"action_space", "observation_space", "viewer", "text_lines", "_abc_impl", "__builtins__", "__loader__"}
 
@@ -54,13 +56,14 @@ class Watch:
         self.tensors: list[Tensor] = []
         self.tensor_paths: list[Path] = []
         self.pinned: set[int] = set()  # tensors that we may not replace: parameters, and those in tuples or classes
-        self.opaque: list[tuple[Path, type]] = []  # objects whose state cannot be seen
+        self.opaque: list[tuple[Path, str]] = []  # what cannot be watched, and why
         self._scope = scope
         self._seen: dict[int, tuple[int, Any]] = {}
         self._slots: list[tuple[Any, Any, Any]] = []
         self._sized: list[tuple[Any, int]] = []
         self._objects: list[tuple[Any, type, dict[str, Any]]] = []
         self._sets: list[Any] = []
+        self._mappings: list[Any] = []
         self._arrays: list[np.ndarray] = []
         self._queue: deque[tuple[Path, Any, Any]] = deque([(("env",), (root,), 0)])
         self._drain()
@@ -68,6 +71,7 @@ class Watch:
             self._enter((namespace.get("__name__", "sys.modules"),), namespace, sorted(names & namespace.keys()))
         self._drain()
         self.kinds = list(map(describe, self.tensors))
+        self._orders = list(map(tuple, self._mappings))
         self._set_contents = list(map(set, self._sets))
         self._array_contents = list(map(_contents, self._arrays))
 
@@ -92,10 +96,11 @@ class Watch:
         try:
             return (
                 self._same()
+                and list(map(tuple, self._mappings)) == self._orders
                 and self._sets == self._set_contents
                 and (not self._arrays or list(map(_contents, self._arrays)) == self._array_contents)
             )
-        except (LookupError, AttributeError, ValueError):
+        except (LookupError, AttributeError, ValueError, RuntimeError):
             return False
 
     def difference(self, other: "Watch") -> Path | None:
@@ -131,6 +136,11 @@ class Watch:
     def _drain(self) -> None:
         while self._queue:
             path, holder, key = self._queue.popleft()
+            if len(self.signature) + len(self._queue) > _MAX_VALUES:
+                self._note(path, "opaque")
+                self.opaque.append((path[:3], "which leads to more values than can be checked on each step"))
+                self._queue.clear()
+                return
             value = holder[key]
             if isinstance(value, Tensor):
                 self.holders.append(holder)
@@ -150,7 +160,11 @@ class Watch:
             else:
                 self._seen.setdefault(id(value), (len(self.signature), value))
                 if not isinstance(value, Tensor):
-                    self._open(path, value)
+                    try:
+                        self._open(path, value)
+                    except Exception:  # an object may do anything when it is looked at
+                        self._note(path, "opaque")
+                        self.opaque.append((path, _HIDDEN.format(type(value).__name__)))
 
     def _open(self, path: Path, value: Any) -> None:
         kind: Any = type(value)
@@ -174,7 +188,7 @@ class Watch:
         else:
             self._note(path, kind)
             if not self._container(path, value) and not _is_transparent(kind):
-                self.opaque.append((path, kind))
+                self.opaque.append((path, _HIDDEN.format(kind.__name__)))
             elif kind not in (list, tuple, dict, set, frozenset, deque):
                 self._instance(path, value)
 
@@ -193,6 +207,7 @@ class Watch:
         if isinstance(value, list | tuple | deque):
             self._enter(path, value, range(len(value)))
         elif isinstance(value, dict):
+            self._mappings.append(value)
             self._enter(path, value, value, [key if type(key) in (str, int) else i for i, key in enumerate(value)])
             if any(type(key) not in (str, int) for key in value):
                 self._enter((*path, "keys()"), tuple(value), range(len(value)))

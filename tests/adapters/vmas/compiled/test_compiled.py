@@ -61,9 +61,8 @@ def test_a_compiled_env_agrees_with_the_plain_one_and_disturbs_nothing(caplog, m
     (built,) = fast._compiled._library._built.values()
     assert built.kernel.__qualname__.startswith("_with_kept_scratch")
 
-    monkeypatch.setattr(
-        torch._inductor.compile_fx, "compile_fx_inner", None
-    )  # so a second env can only load it from the disk
+    # With no compiler left, a second env can only load the step from the disk.
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", None)
     again, _ = pair()
     assert_steps_agree(again, plain, 5)
     me.check_env_specs(again)

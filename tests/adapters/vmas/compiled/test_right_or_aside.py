@@ -1,6 +1,7 @@
 """Whatever a scenario does, however late, the results are the plain path's. `Twins.step` checks that on every step."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import random
@@ -248,6 +249,15 @@ def test_what_is_kept_in_a_cache_steps_aside():
     steps_aside(Twins(chase(bonus)), "cannot be watched", bonus)
 
 
+def test_library_code_that_inspects_objects_does_not_break_the_watch():
+    weights = dataclasses.make_dataclass("Weights", [("a", float, 1.0), ("b", float, 2.0)])
+    twins = Twins(chase(lambda self, agent, distance: sum(dataclasses.astuple(self.weights)), weights=weights))
+    with warnings.catch_warnings(action="ignore"):
+        twins.step(4)
+        twins.change(_set(lambda sim: sim.scenario.weights, "b", 7.0))
+        assert twins.step(2)["agents", "reward"].min() > 5
+
+
 def test_masked_writes_stay_compiled_while_the_mask_grows():
     def bonus(self, agent, distance):
         chosen = self.clock > torch.arange(len(distance)) + 4
@@ -294,6 +304,7 @@ def _set(target, name, value):
 def everything(self, agent, distance):
     python = self.weight + self.table["a"][0] + len(self.names) + float(self.array[1]) + self.options.weight
     python += self.settings["a"] + torch.from_numpy(self.array).sum().float() + torch.Tensor([1, 2]).sum()
+    python += next(iter(self.queue.values()))
     return python + self.weights.sum() + self.pair[0].sum() + ("b" in self.chosen) + self.extra()
 
 
@@ -308,6 +319,7 @@ EVERYTHING = {
     "weight": float,
     "table": lambda: {"a": [1.0]},
     "names": list,
+    "queue": lambda: {"a": 1.0, "b": 5.0},
     "settings": lambda: collections.UserDict(a=1.0),
     "array": lambda: np.zeros(2),
     "options": Options,
@@ -326,6 +338,7 @@ CHANGES = {
     "an item": lambda sim: sim.scenario.table["a"].__setitem__(0, 5.0),
     "a list's length": lambda sim: sim.scenario.names.append("a"),
     "a UserDict": lambda sim: sim.scenario.settings.update(a=4.0),
+    "a dict's order": lambda sim: sim.scenario.queue.update(a=sim.scenario.queue.pop("a")),
     "a set": lambda sim: sim.scenario.chosen.add("b"),
     "an array": lambda sim: sim.scenario.array.fill(2),
     "a slot": _set(lambda sim: sim.scenario.options, "weight", 4.0),

@@ -19,7 +19,7 @@ ASIDE = {
 @pytest.mark.parametrize("scenario", sorted(set(VmasEnv.available()) - set(ASIDE)))
 def test_the_graph_matches_the_plain_step(scenario):
     twins = Twins(scenario, max_steps=3)
-    twins.step(3)
+    twins.step(4 if scenario == "waterfall" else 3)
     assert (twins.fast.reason, twins.fast.compiled_steps) == (None, 1)
     if scenario not in ("ball_trajectory", "het_mass", "waterfall"):  # whose resets call for another study
         twins.reset(1)
