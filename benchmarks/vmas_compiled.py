@@ -120,7 +120,7 @@ def speed(
 
     yield result("", "ours", "VMAS", goal)
     if "TorchRL" in rates:
-        yield result(", 1 in 100 ending", "staggered", "VMAS", goal)
+        yield result(", 1 in 100 ending", "staggered", "VMAS", None)
         yield result(", 1 in 100 ending", "staggered", "TorchRL", 10)
 
 
