@@ -26,6 +26,7 @@ def pettingzoo_section() -> str:
 
 def vmas_section() -> str:
     reasons, found = vmas_coverage.reasons(), list(vmas_table.rows())
+    sealed, compiling = sum(not row["leak"] for row in found), list(reasons.values()).count(None)
     rows = []
     for row in found:
         resets = f"`{row['resets']}`" + (f": {row['why']}" if row["why"] else "")
@@ -45,12 +46,13 @@ def vmas_section() -> str:
         )
     return (
         f"## VMAS {version('vmas')}\n\n"
-        f"[Partial resets](vmas.md) leave the other envs bit-identical in {sum(not row['leak'] for row in found)} of the "
-        f"{len(found)} scenarios, and {sum(reason is None for reason in reasons.values())} [compile](compiling.md).\n\n"
+        f"[Partial resets](vmas.md) leave the other envs bit-identical in {sealed} of the "
+        f"{len(found)} scenarios, and {compiling} [compile](compiling.md).\n\n"
         + table(["Id", "Groups: observation -> action", "Partial resets", "Compiles", "Limits"], rows)
     )
 
 
 if __name__ == "__main__":
-    intro = "# Games\n\nEach game below was built with its default options and passed `check_env_specs`. `make table` writes this page."
+    intro = "# Games\n\nEach game below was built with its default options and passed `check_env_specs`."
+    intro += "\n`make table` writes this page."
     PAGE.write_text("\n\n".join([intro, pettingzoo_section(), vmas_section()]) + "\n")

@@ -48,7 +48,7 @@ def test_another_package_can_add_a_simulator(tmp_path, monkeypatch):
 
 
 def test_the_core_imports_no_simulator_or_adapter():
-    code = "import sys, marl_envs.collectors; from marl_envs import *; print(*{name.split('.')[0] for name in sys.modules})"
+    code = "import sys, marl_envs.collectors; from marl_envs import *; print(*{m.split('.')[0] for m in sys.modules})"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "tensordict" in loaded
     assert not {"marl_envs_adapters", "vmas", "pettingzoo", "gymnasium", "torchrl", "ray", "imageio"} & set(loaded)

@@ -108,6 +108,16 @@ class Declared:
         self.__respawn = respawn if isinstance(respawn, bool | str) else list(respawn)
 
     @property
+    def clipped_keys(self) -> list[NestedKey]:
+        """The actions that the env brings into range itself, so that of their values only NaN is refused."""
+        return [public_key(key) for key in sorted(self.__clipped)]
+
+    @clipped_keys.setter
+    def clipped_keys(self, keys: Sequence[NestedKey]) -> None:
+        self.__refuse_if_in_use("clipped_keys")
+        self.__clipped = set(map(as_key, keys))
+
+    @property
     def action_keys(self) -> list[NestedKey]:
         return self.action_spec.keys(True, True)
 

@@ -9,7 +9,7 @@ _HOOKS = frozenset(
     | {"_identity", "_reset_row", "_step_row", "_bind_rows"}
 )
 _SETTINGS = frozenset(
-    {"batch_size", "device", "respawn", "group_map", "specs"}
+    {"batch_size", "device", "respawn", "group_map", "clipped_keys", "specs"}
     | {"observation_spec", "action_spec", "reward_spec", "done_spec", "input_spec"}
 )
 _BYPASSED = frozenset({"reset", "step", "step_and_maybe_reset", "rand_action"})

@@ -10,6 +10,7 @@ import numpy as np
 from tensordict import TensorDict
 
 import marl_envs as me
+from marl_envs_adapters._forwarding import Forwarding
 from marl_envs_adapters._games.crowd import Crowd
 from marl_envs_adapters._games.episode import RECORD_LIMIT, Episode, episode_seed
 from marl_envs_adapters._games.generators import PrivateGenerators, names_global_generator
@@ -26,7 +27,7 @@ _WATCHED_STEPS = 2
 """Standing in for the global generators costs more than a small game's step, so it goes on only if they are used."""
 
 
-class GameEnv(me.RowEnv):
+class GameEnv(Forwarding, me.RowEnv):
     """An unbatched env over `game`, which has the PettingZoo interface that `play` drives. `simulator` is the
     user's own object: `game` itself, or what it stands for.
 
@@ -93,15 +94,8 @@ class GameEnv(me.RowEnv):
         """The simulator, without its wrappers."""
         return getattr(self._simulator, "unwrapped", self._simulator)
 
-    def __getattr__(self, name: str) -> Any:
-        if not (name.startswith("_") or hasattr(type(self), name)) and "_simulator" in vars(self):
-            for owner in (self._simulator, self.unwrapped):
-                if hasattr(owner, name):
-                    return getattr(owner, name)
-            raise AttributeError(
-                f"Neither {type(self).__name__} nor its game, {self._name}, has an attribute {name!r}."
-            )
-        return object.__getattribute__(self, name)
+    def _owners(self) -> tuple[Any, ...]:
+        return (self._simulator, self.unwrapped) if "_padding" in vars(self) else ()
 
     def _set_seed(self, seed: int) -> None:
         self._first_seed, self._episodes = int(seed), 0

@@ -98,6 +98,13 @@ def whole(name: str, value: Any) -> int:
     return int(value)
 
 
+def require_switches(options: dict[str, Any]) -> None:
+    """Refuse a string for an option that is on or off, since even "False" would turn it on."""
+    for name in (*SIMULATOR_OPTIONS[1:], "compile", "pad"):
+        if isinstance(options.get(name), str):
+            raise TypeError(f"{name} must be True or False, got {options[name]!r}.")
+
+
 class _Keyword(str):
     """A keyword that notes when it is looked up in a dict."""
 
@@ -114,7 +121,7 @@ class _Keyword(str):
 def checked_keywords(scenario: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield the keywords to build with, and afterwards refuse any that the scenario neither names nor looked up."""
     reach = Reach(scenario, [], ("make_world", *RESET_HOOKS, *STEP_HOOKS))
-    doubtful = {key: _Keyword(key) for key in keywords if key not in reach.names | reach.keywords}
+    doubtful = {key: _Keyword(key) for key in keywords if key not in reach.keywords}
 
     def refusal(unused: list[str]) -> TypeError:
         known = sorted({*reach.keywords, *SIMULATOR_OPTIONS, *_OUR_OPTIONS} - {*unused, "self", "batch_dim"})
@@ -132,8 +139,15 @@ def checked_keywords(scenario: Any, keywords: dict[str, Any]) -> Iterator[dict[s
             if not str(warning).startswith("Scenario kwargs: "):
                 raise
             raise refusal([key for key in keywords if f"{key!r}: " in str(warning)]) from None
-    if unused := [key for key, keyword in doubtful.items() if not keyword.found]:
+    unused = [key for key, keyword in doubtful.items() if not keyword.found]
+    if unused := [key for key in unused if not (key in reach.names and _kept(scenario, key, keywords[key]))]:
         raise refusal(unused)
+
+
+def _kept(scenario: Any, key: str, value: Any) -> bool:
+    """Say whether the scenario stored a keyword without looking it up, as `self.config = kwargs` does."""
+    holders = (getattr(each, "__dict__", each) for each in (scenario, *vars(scenario).values()))
+    return any(isinstance(holder, dict) and key in holder and holder[key] is value for holder in holders)
 
 
 def build(scenario: Any, num_envs: int, device: torch.device, options: dict[str, Any], keywords: dict[str, Any]) -> Sim:

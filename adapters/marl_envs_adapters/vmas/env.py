@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 import marl_envs as me
+from marl_envs_adapters._forwarding import Forwarding
 from marl_envs_adapters._games.building import describe_named
 from marl_envs_adapters._games.info import declared_info
 from marl_envs_adapters.vmas import building, drawing, quirks, saving
@@ -23,7 +24,7 @@ from marl_envs_adapters.vmas.stream import Stream
 from marl_envs_adapters.vmas.survey import Survey
 
 
-class VmasEnv(me.EnvBase):
+class VmasEnv(Forwarding, me.EnvBase):
     """A VMAS scenario as an env with batch size `[num_envs]` and a random stream of its own.
 
     A group of `n` agents holds `observation` `[B, n, ...]`, `action`, `reward` `[B, n, 1]`, flags and any `info`.
@@ -68,6 +69,7 @@ class VmasEnv(me.EnvBase):
         run_type_checks: bool = True,
         **options: Any,
     ) -> None:
+        building.require_switches(options | {"compile": compile, "pad": pad})
         source, scenario = scenario, building.scenario_of(scenario)
         built = building.is_built(source)
         if built:
@@ -100,6 +102,7 @@ class VmasEnv(me.EnvBase):
 
             self._compiled = CompiledStep(self._plain, self._stream)
         settings = {"max_steps": sim.max_steps, "frame_skip": self.frame_skip}
+        settings |= {name: True for name in ("grad_enabled", "clamp_action") if getattr(sim, name)}
         self._description = describe_named(self._name, options | settings)
         self._set_specs(sim)
         self._reported = 0
@@ -116,9 +119,7 @@ class VmasEnv(me.EnvBase):
         self.done_spec = me.Composite(flags, shape=self.batch_size)
         self.group_map = self._layout.group_map
         if sim.clamp_action and sim.continuous_actions:
-            specs = self.specs
-            specs.clipped.update(self._action_keys)
-            self._declare(specs)
+            self.clipped_keys = self.action_keys
 
     @staticmethod
     def available() -> list[str]:
@@ -155,12 +156,8 @@ class VmasEnv(me.EnvBase):
         """The state, shared by all envs, that the scenario's reset of one env changes; None if there is none."""
         return self._outside_inference(self._resets.leak)
 
-    def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and not hasattr(type(self), name) and (sim := vars(self).get("unwrapped")):
-            for owner in (sim, sim.scenario):
-                if hasattr(owner, name):
-                    return getattr(owner, name)
-        return object.__getattribute__(self, name)
+    def _owners(self) -> tuple[Any, ...]:
+        return (self.unwrapped, self.unwrapped.scenario) if "unwrapped" in vars(self) else ()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_resets": self._resets.state_dict()}  # a copy of a NumPy view would be a view no more

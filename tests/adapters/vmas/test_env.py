@@ -282,6 +282,8 @@ class Twins(Drift):
         ("navigation", {"n_agent": 3}, TypeError, "no keyword 'n_agent'. Did you mean 'n_agents'"),
         ("simple", {"max_step": 3}, TypeError, "Did you mean 'max_steps'"),
         (Drift, {"n_agent": 3}, TypeError, "no keyword 'n_agent'. Did you mean 'n_agents'"),
+        (Drift, {"radius": 3}, TypeError, "no keyword 'radius'"),
+        ("simple", {"continuous_actions": "False"}, TypeError, "True or False"),
         ("simple", {"num_envs": 0}, ValueError, "num_envs must be a positive integer"),
         ("simple", {"frame_skip": 1.5}, ValueError, "frame_skip must be a positive integer"),
         ("simple", {"max_steps": 0}, ValueError, "max_steps must be a positive integer"),
@@ -306,6 +308,31 @@ def test_a_keyword_with_a_computed_name_is_accepted():
     assert VmasEnv(Weighted, weight_1=5).weights == [1, 5]
     with pytest.raises(TypeError, match="weight_2"):
         VmasEnv(Weighted, weight_2=5)
+
+
+def test_a_keyword_that_is_stored_for_later_is_accepted():
+    class Configured(Drift):
+        def make_world(self, batch_dim, device, **kwargs):
+            self.config = kwargs
+            return super().make_world(batch_dim, device)
+
+        def extra(self):
+            return super().extra() + self.config["bonus"]
+
+    assert VmasEnv(Configured, bonus=7).reset()["agents", "observation"][0, 0, 2] == 7
+
+
+def test_a_write_that_would_hide_the_simulators_attribute_is_refused():
+    for env, name in ((VmasEnv(Drift), "radius"), (me.make("pettingzoo:mpe/simple"), "max_cycles")):
+        with pytest.raises(AttributeError, match="change nothing"):
+            setattr(env, name, 2)
+        env.label = "mine"
+        assert (env.label, getattr(env, name) != 2) == ("mine", True)
+
+
+def test_state_from_other_settings_is_refused():
+    with pytest.raises(ValueError, match="grad_enabled"):
+        VmasEnv(Drift).load_state_dict(VmasEnv(Drift, grad_enabled=True).state_dict())
 
 
 def test_a_built_env_takes_no_more_options():
