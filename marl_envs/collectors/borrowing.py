@@ -34,12 +34,12 @@ def borrowed(env: EnvBase) -> Iterator[int]:
     seed, batch_size = _spare_seed(env), env._ledger.layout.batch_size
     marks = [(layer._ledger.current, layer._last_seed) for layer in layers]
     followed = [(layer, layer._base_current) for layer in layers if isinstance(layer, Wrapper)]
-    env._hold(True)  # Running statistics would otherwise drift from the first episode to the last.
+    env._hold_statistics(True)  # Running statistics would otherwise drift from the first episode to the last.
     try:
         yield seed
     finally:
         with contextlib.suppress(Exception):  # An env that has broken down says so on its next use.
-            env._hold(False)
+            env._hold_statistics(False)
         if not env.batch_locked:
             env._rebatch(batch_size)
         if state is not None and _loaded(env, state):

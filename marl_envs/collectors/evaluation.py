@@ -74,7 +74,7 @@ def evaluate(
         stack.enter_context(torch.no_grad())
         env.reset()
         player = Player(env, placed(policy, device), policy_device=device)
-        tally = _Tally(player.layout, episodes, max_steps, may_lose_steps=env._mend is not None)
+        tally = _Tally(player.layout, episodes, max_steps, may_lose_steps=env._mend_transition is not None)
         with tqdm(total=episodes, unit=" episodes", desc="Evaluating", disable=not progress) as bar:
             while tally.open.any():
                 bar.update(tally.add(*player.step()))

@@ -108,7 +108,7 @@ class Station(Collector):
 
     def check(self, state: State) -> None:
         """Refuse the state of another env, before any worker has loaded its own."""
-        unseal(self.env._describe(), state["state"]["env"])
+        unseal(self.env._describe_source(), state["state"]["env"])
 
     def load(self, policy: PolicyCopy, state: State) -> None:
         self._receive(policy)

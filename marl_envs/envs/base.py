@@ -247,12 +247,12 @@ class EnvBase(Declared, ABC):
     def state_dict(self) -> State:
         """Return all that is needed to go on bit for bit, in a form that `torch.load` opens by default."""
         self._require_open()
-        return seal(self._describe(), self._save())
+        return seal(self._describe_source(), self._save_whole())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()`. State from another env or a newer release is refused, and nothing changes."""
         self._require_open()
-        load_or_roll_back(self._restore, unseal(self._describe(), state_dict), self._save)
+        load_or_roll_back(self._restore_whole, unseal(self._describe_source(), state_dict), self._save_whole)
 
     def close(self) -> None:
         if not self.__closed:
@@ -280,13 +280,13 @@ class EnvBase(Declared, ABC):
     # The flat calls that runners and wrappers override, and that the play loop uses. Callers must not write to the
     # tensors that these return while the env may still need them, which is until its next step.
 
-    _mend: Callable[[Leaves, Leaves, Layout], None] | None = None
+    _mend_transition: Callable[[Leaves, Leaves, Layout], None] | None = None
     """Set by a runner that can lose a step. It rebinds leaves of a transition's two sides, after all transforms."""
 
     _hides_unlocked = False
     """Set by a runner or wrapper around an env that is not batch-locked. That env does not get a caller's state."""
 
-    def _accept(self, given: Leaves) -> Leaves:
+    def _accept_inputs(self, given: Leaves) -> Leaves:
         """Check that a step can be taken with `given`. Return its declared inputs, and any observations in it."""
         self._require_open()
         ledger = self._ledger
@@ -347,21 +347,21 @@ class EnvBase(Declared, ABC):
     def _pass_seed(self, seed: int, static_seed: bool) -> None:
         self._set_seed(seed)
 
-    def _hold(self, held: bool) -> None:
+    def _hold_statistics(self, held: bool) -> None:
         """Stop, or resume, the updates of running statistics anywhere inside this env, so that episodes can repeat."""
 
     def _runner_caveat(self) -> str | None:
         """Say how copies of this env in a runner would differ from what their author probably expects."""
         return None
 
-    def _describe(self) -> dict[str, str]:
+    def _describe_source(self) -> dict[str, str]:
         return {"env": self._identity(), "device type": self.device.type} | self._ledger.layout.outline()
 
-    def _save(self) -> State:
+    def _save_whole(self) -> State:
         generators = [self.rng.get_state(), self._action_rng.get_state()]
         return {"own": self._state_dict(), "ledger": self._ledger.state_dict(), "generators": generators}
 
-    def _restore(self, state: State) -> None:
+    def _restore_whole(self, state: State) -> None:
         self._ledger.fail()  # Until all is loaded.
         self._load_state_dict(state["own"])
         self._ledger.load_state_dict(state["ledger"])
@@ -411,15 +411,15 @@ class EnvBase(Declared, ABC):
         now, memory = split_next(self.__read(td, nodes, stepping=True))
         if td.is_locked:
             raise RuntimeError("The TensorDict is locked, so the step's results cannot be added. Pass a clone.")
-        inputs, ledger = self._accept(now), self._ledger
+        inputs, ledger = self._accept_inputs(now), self._ledger
         layout, acted_on = ledger.layout, ledger.current
         memory = {key: value for key, value in memory.items() if key not in layout.results}
         nodes = fitted_nodes(nodes, layout)
         for key, value in memory.items():
             require_fit(key, value, nodes)
         results, following = self._step_reset_leaves(inputs) if reset else (self._step_leaves(inputs), {})
-        if self._mend is not None:
-            self._mend(mended := acted_on | now, results := dict(results), layout)
+        if self._mend_transition is not None:
+            self._mend_transition(mended := acted_on | now, results := dict(results), layout)
             td.update(nest(mended, nodes, self.device))
         if stale := [key for key in now if key[-1] == "_reset"]:
             td.exclude(*stale, inplace=True)

@@ -34,7 +34,7 @@ def check_env_specs(env: EnvBase, *, steps: int = 30, seed: int = 0) -> None:
     with global_generators_kept(), torch.no_grad():
         env.run_type_checks = True
         try:
-            env._hold(True)
+            env._hold_statistics(True)
             for fault in _faults(env, steps, seed):
                 faults[fault] = None
         except Exception as error:
@@ -43,7 +43,7 @@ def check_env_specs(env: EnvBase, *, steps: int = 30, seed: int = 0) -> None:
         finally:
             env.run_type_checks = checks
             if not env.is_closed:
-                env._hold(False)
+                env._hold_statistics(False)
                 env.set_seed(secrets.randbits(32) if last_seed is None else last_seed)
                 env._last_seed = last_seed
     if faults:

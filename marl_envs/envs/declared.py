@@ -147,7 +147,7 @@ class Declared:
         if batch_size != self._ledger.layout.batch_size:
             self.__ledger = Ledger(Layout(self.specs[(0,) * len(self.batch_size)].expand(batch_size)))
 
-    def _declare(self, specs: EnvSpecs) -> None:
+    def _declare_specs(self, specs: EnvSpecs) -> None:
         """Take all specs from `specs`, as runners and wrappers do."""
         self.observation_spec, self.action_spec = specs.observation_spec, specs.action_spec
         self.reward_spec, self.done_spec, self.input_spec = specs.reward_spec, specs.done_spec, specs.extra_input_spec

@@ -95,15 +95,15 @@ class Player:
         now, memory = self.act(random)
         if self._presumed:
             now, memory = self._confirm_memory(now, memory)
-        inputs = env._accept(now)
+        inputs = env._accept_inputs(now)
         if reset:
             results, self.current = env._step_reset_leaves(inputs)
         else:
             results = env._step_leaves(inputs)
             self.current, self._last = env._ledger.current, (inputs, results)
         self._seen = env._ledger.current
-        if env._mend is not None:
-            env._mend(now, results := dict(results), layout)
+        if env._mend_transition is not None:
+            env._mend_transition(now, results := dict(results), layout)
         if not (memory or self._blank):
             return now, results
         self.remember(memory)

@@ -66,7 +66,7 @@ class RowEnv(Compound):
     def _bind_rows(self) -> None:
         """Called whenever `inputs` and `outputs` become new arrays, so that views of them can be kept."""
 
-    def _attach(self, inputs: Arrays, outputs: Arrays) -> None:
+    def _attach_rows(self, inputs: Arrays, outputs: Arrays) -> None:
         self.inputs, self.outputs, self.__rows, self.__attached = inputs, outputs, None, True
         self._bind_rows()
 
@@ -76,15 +76,17 @@ class RowEnv(Compound):
     def _reset_leaves(self, masks: Masks, inputs: Leaves, options: Mapping[str, Any]) -> Leaves:
         return self.__own_rows().reset(self._ledger, masks, inputs, options)
 
-    def _save(self) -> State:
+    def _save_whole(self) -> State:
         if not self.__attached:
             self.__own_rows()
-        return super()._save() | {"rows": {key: torch.from_numpy(row.copy()) for key, row in self.outputs.items()}}
+        return super()._save_whole() | {
+            "rows": {key: torch.from_numpy(row.copy()) for key, row in self.outputs.items()}
+        }
 
-    def _restore(self, state: State) -> None:
+    def _restore_whole(self, state: State) -> None:
         if not self.__attached:
             self.__own_rows()
-        super()._restore(state)
+        super()._restore_whole(state)
         for key, row in self.outputs.items():
             row[...] = state["rows"][key].numpy()
 
@@ -128,7 +130,7 @@ class Rows:
         self._returning = [self.outputs[key] for key in returning]
         self._tensors = {key: torch.from_numpy(array) for key, array in self.outputs.items()}
         for index, env in enumerate(envs):
-            env._attach(self._row(self.inputs, index), self._row(self.outputs, index))
+            env._attach_rows(self._row(self.inputs, index), self._row(self.outputs, index))
 
     def step(self, ledger: Ledger, inputs: Leaves) -> Leaves:
         for key, array in self.inputs.items():

@@ -31,8 +31,8 @@ class Wrapper(Compound):
     def __init__(self, env: EnvBase, specs: EnvSpecs) -> None:
         super().__init__(specs.batch_size, specs.device, run_type_checks=env.run_type_checks)
         self.base_env = env
-        self._declare(specs)
-        self._mend = env._mend
+        self._declare_specs(specs)
+        self._mend_transition = env._mend_transition
         self._hides_unlocked = env._hides_unlocked or not env.batch_locked
         if not env.batch_locked:
             env._rebatch(env.batch_size)
@@ -52,7 +52,7 @@ class Wrapper(Compound):
         base, ledger = self.base_env, self._ledger
         if base._ledger.current is not self._base_current:
             raise RuntimeError("The wrapped env was stepped or reset behind this one's back. Call reset() on this one.")
-        accepted = base._accept(self._inward({key: inputs[key] for key in ledger.layout.inputs}))
+        accepted = base._accept_inputs(self._inward({key: inputs[key] for key in ledger.layout.inputs}))
         try:
             results = base._step_leaves(accepted)
             self._base_current = base._ledger.current
@@ -88,8 +88,8 @@ class Wrapper(Compound):
     def _seed_own_stream(self, seed: int) -> None:
         self.rng.manual_seed(copy_seed(action_seed(seed), self._depth))
 
-    def _hold(self, held: bool) -> None:
-        self.base_env._hold(held)
+    def _hold_statistics(self, held: bool) -> None:
+        self.base_env._hold_statistics(held)
 
     def _runner_caveat(self) -> str | None:
         return self.base_env._runner_caveat()
@@ -104,10 +104,10 @@ class Wrapper(Compound):
         return self.base_env._identity()
 
     def _state_dict(self) -> State:
-        return {"base": self.base_env._save()}
+        return {"base": self.base_env._save_whole()}
 
     def _load_state_dict(self, state: State) -> None:
-        self.base_env._restore(state["base"])
+        self.base_env._restore_whole(state["base"])
         self._base_current = self.base_env._ledger.current
 
 

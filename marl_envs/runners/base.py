@@ -33,7 +33,7 @@ class Runner(Compound):
         if run_type_checks is None:
             run_type_checks = any(profile.run_type_checks for profile in profiles)
         super().__init__((len(profiles), *inner.batch_size), inner.device, run_type_checks=run_type_checks)
-        self._declare(inner.expand(self.batch_size))
+        self._declare_specs(inner.expand(self.batch_size))
         self._hides_unlocked = any(profile.unlocked for profile in profiles)
         self._identities = [profile.identity for profile in profiles]
         seeds = [profile.seed for profile in profiles if profile.seed is not None]
@@ -87,7 +87,7 @@ class Runner(Compound):
         indices = range(self.batch_size[0])
         self._each(copies.seed, {i: (seed if static_seed else copy_seed(seed, i), static_seed) for i in indices})
 
-    def _hold(self, held: bool) -> None:
+    def _hold_statistics(self, held: bool) -> None:
         self._all(copies.hold, held)
 
     def _render(self, index: int) -> np.ndarray:

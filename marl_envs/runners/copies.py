@@ -69,7 +69,7 @@ def seed(env: EnvBase, seeding: tuple[int, bool]) -> None:
 
 
 def hold(env: EnvBase, held: bool) -> None:
-    env._hold(held)
+    env._hold_statistics(held)
 
 
 def render(env: EnvBase, index: int) -> np.ndarray:
@@ -77,11 +77,11 @@ def render(env: EnvBase, index: int) -> np.ndarray:
 
 
 def save(env: EnvBase, _: None) -> State:
-    return env._save()
+    return env._save_whole()
 
 
 def restore(env: EnvBase, state: State) -> None:
-    env._restore(state)
+    env._restore_whole(state)
 
 
 def call(env: EnvBase, request: tuple[str, tuple[Any, ...], dict[str, Any]]) -> Any:

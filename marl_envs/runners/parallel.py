@@ -89,7 +89,7 @@ class ParallelEnv(Runner):
     def _connect(self, reports: Sequence[Report]) -> None:
         self._inner = inner = Layout(self.specs)
         """The copies' own leaves, without what `restart` adds."""
-        self._mend = void_lost_steps if self._restart else reports[0].mend
+        self._mend_transition = void_lost_steps if self._restart else reports[0].mend
         self._added = added_observations(inner, nested=reports[0].mend is not None) if self._restart else {}
         for key, spec in self._added.items():
             self.observation_spec[key] = spec
@@ -293,19 +293,19 @@ class ParallelEnv(Runner):
 
     # Saved state leaves out what `restart` adds, so that any runner can load it.
 
-    def _describe(self) -> dict[str, str]:
+    def _describe_source(self) -> dict[str, str]:
         added = self._ledger.layout.outline().keys() - self._inner.outline().keys()
-        return {name: value for name, value in super()._describe().items() if name not in added}
+        return {name: value for name, value in super()._describe_source().items() if name not in added}
 
-    def _save(self) -> State:
+    def _save_whole(self) -> State:
         self._require_no_orphans()
-        state = super()._save()
+        state = super()._save_whole()
         current = {key: value for key, value in state["ledger"]["current"].items() if key not in self._added}
         return state | {"ledger": state["ledger"] | {"current": current}}
 
-    def _restore(self, state: State) -> None:
+    def _restore_whole(self, state: State) -> None:
         current, started = state["ledger"]["current"], state["ledger"]["started"]
-        super()._restore(
+        super()._restore_whole(
             state | {"ledger": state["ledger"] | {"current": current and current | self._usual_additions()}}
         )
         self._orphans.fill(False)

@@ -51,7 +51,7 @@ class SerialEnv(Runner):
         except BaseException:
             self._close()
             raise
-        self._mend = self._envs[0]._mend
+        self._mend_transition = self._envs[0]._mend_transition
         self._choosy = [index for index, env in enumerate(self._envs) if _checks_inputs(env)]
         self._rows: Rows | None = None
         self._use_rows()

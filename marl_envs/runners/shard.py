@@ -66,7 +66,7 @@ class Shard:
         rows = all(isinstance(env, RowEnv) for env in envs)
         # A runner always has the hook, but uses it only if one of its own copies does.
         choosy = any(getattr(envs[index], "_choosy", True) for index in self._env._choosy)
-        return Report([*map(copies.profile, envs)], rows, choosy, self._env._mend)
+        return Report([*map(copies.profile, envs)], rows, choosy, self._env._mend_transition)
 
     def attach(self, shared: SharedTensors, rows: bool) -> None:
         """Take the shared memory. On the row path the envs write their observations straight into it."""

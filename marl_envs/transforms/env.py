@@ -81,7 +81,7 @@ class TransformedEnv(Wrapper):
         before = ledger.flags if comebacks is None else brought_back(layout.levels, ledger.flags, comebacks)
         results, flags = self._with_own_ends(results, before, inner.before)
         self._scene.step(ledger.current, results, before, comebacks)
-        if self._mend is not None and (lost := results.get(("lost",))) is not None:
+        if self._mend_transition is not None and (lost := results.get(("lost",))) is not None:
             self._scene.discount(to_host(lost))
         for stage in self._stages:
             if comebacks is not None:
@@ -124,8 +124,8 @@ class TransformedEnv(Wrapper):
                 flags[key] = np.where(mine[level.done], mine[key], flags[key])
         return completed(self._entry, leaves, mine, flags, {})
 
-    def _hold(self, held: bool) -> None:
-        super()._hold(held)
+    def _hold_statistics(self, held: bool) -> None:
+        super()._hold_statistics(held)
         self._scene.held = held
 
     def _runner_caveat(self) -> str | None:

@@ -67,7 +67,9 @@ def test_an_action_mask_that_masks_no_action_is_named():
         Keyed(observation, {("agents", "action", "move"): me.Categorical(3, (4, 2))}).reset()
 
 
-@pytest.mark.parametrize("name", ["_save", "_accept", "_hold", "_attach", "respawn", "group_map", "action_spec"])
+@pytest.mark.parametrize(
+    "name", ["_save_whole", "_accept_inputs", "_attach_rows", "respawn", "group_map", "action_spec"]
+)
 def test_a_subclass_or_mixin_cannot_hide_what_the_core_depends_on(name):
     with pytest.raises(TypeError, match=f"Mine defines '{name}'"):
         type("Mine", (RowArena,), {name: False})
