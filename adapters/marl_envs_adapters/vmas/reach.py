@@ -3,6 +3,7 @@
 It errs on the side of too much: a name stands for every attribute and method of that name, on any object.
 """
 
+import argparse
 import functools
 import os
 import sys
@@ -12,12 +13,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from marl_envs_adapters.vmas.state import Attributes, Path, Slot, cells, kind_of
+import numpy as np
+
+from marl_envs_adapters.vmas.state import Attributes, Path, Slot, cells, defaults, kind_of
 
 RESET_HOOKS = ("env_reset_world_at", "observation", "info")
 STEP_HOOKS = ("env_process_action", "pre_step", "step", "post_step", "reward", "observation", "info", "done")
 _BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "vars", "__dict__", "__getattribute__", "attrgetter", "eval"})
 _WRAPPERS = (property, functools.cached_property, staticmethod, classmethod, types.MethodType, functools.partial)
+# Instances of these packages' classes keep their settings in tensors, or in attributes that the scenario names.
+_UNDERSTOOD = frozenset({"vmas", "torch", "tensordict", "abc", "typing"})
+_SIMPLE = (object, slice, type(...), types.SimpleNamespace, argparse.Namespace, np.ufunc, type(np.mean))
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 
 
@@ -82,6 +88,17 @@ class Reach:
     def _is_scenario_code(self, filename: str) -> bool:
         return filename.startswith(self._packages) or not filename.startswith((*_LIBRARIES, "<frozen"))
 
+    def is_foreign(self, cls: type) -> bool:
+        """Return whether instances may keep state that only a library's code, which we do not read, gets at."""
+        for base in () if issubclass(cls, np.dtype) else cls.__mro__:
+            module = str(base.__module__)
+            if base in _SIMPLE or module.partition(".")[0] in _UNDERSTOOD:
+                continue
+            file = getattr(sys.modules.get(module), "__file__", None) or ""
+            if module.partition(".")[0] in sys.stdlib_module_names or not self._is_scenario_code(file):
+                return True
+        return False
+
     def _first_sight(self, value: Any) -> bool:
         new = id(value) not in self._seen
         self._seen.add(id(value))
@@ -98,6 +115,8 @@ class Reach:
     def _add_class(self, cls: type) -> None:
         for base in filter(self._first_sight, cls.__mro__):
             file = getattr(sys.modules.get(base.__module__), "__file__", None) or ""
+            if base.__module__ == "abc" and base.__name__ != "ABC":  # a scenario class that was made by type(...)
+                file = ""
             if base.__module__ == "builtins" or not self._is_scenario_code(file):
                 continue
             for name, member in vars(base).items():
@@ -150,6 +169,9 @@ class Reach:
             if "kwargs" in code.co_varnames:
                 self.keywords |= strings
         found = list(cells(("closure", function.__qualname__), function))
+        for _, slot in defaults((), function):
+            given = slot.get() if slot.key == "__defaults__" else [slot.get()]
+            self._todo += [(None, None, value) for value in given]
         for name in sorted(names & function.__globals__.keys()):
             found.append((("global", function.__module__ or "", name), Slot(function.__globals__, name, function)))
         self._todo += [(path, None if in_simulator else slot, slot.get()) for path, slot in found]

@@ -3,6 +3,7 @@
 import io
 import itertools
 import random
+import types
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from copy import copy as shallow_copy
@@ -29,7 +30,7 @@ class _Untouched(Tensor):
     """The class of a tensor until its values are first read or wholly overwritten, when it notes which."""
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         blind = name in _SHAPE_ONLY or (
             name == "__get__" and getattr(func.__self__, "__name__", "") in _SHAPE_PROPERTIES
@@ -67,6 +68,11 @@ def _touch(values: Any) -> None:
             _touch(value)
         elif isinstance(value, slice):
             _touch((value.start, value.stop, value.step))
+
+
+def unwrapped(value: Any) -> Any:
+    """Return the object behind a method such as `count().__next__`, and any other value as it is."""
+    return value.__self__ if isinstance(value, types.MethodWrapperType) else value
 
 
 def same(a: Tensor, b: Tensor) -> bool:
@@ -121,7 +127,7 @@ def summarise(sim: Sim, slots: dict[Path, Slot]) -> dict[Path, Any]:
         elif kind in ("array", "generator"):
             summary[path] = kind, _comparable(value if kind == "array" else generator_state(value))
         elif kind in ("function", "bound"):
-            summary[path] = getattr(value, "__code__", kind)
+            summary[path] = getattr(value, "__code__", None) or getattr(value, "__name__", kind)
         else:
             summary[path] = type(value), path if kind == "tuple" else first.setdefault(id(value), path)
     return summary
@@ -186,7 +192,7 @@ class Sandbox:
             kind = kind_of(type(value))
             if kind == "tensor":
                 self.originals[path] = value
-            elif kind == "object" and isinstance(value, Iterator):
+            elif kind == "object" and isinstance(unwrapped(value), Iterator):
                 iterators.append(slot)
             elif kind != "plain":
                 self._keep(value, kind)
@@ -208,16 +214,21 @@ class Sandbox:
 
     def _fork(self, slot: Slot) -> None:
         """Let the trial advance a copy of an iterator."""
-        kept = slot.get()
+        held = slot.get()
+        kept = unwrapped(held)
         if isinstance(kept, io.IOBase):
             return
         if hasattr(kept, "__dict__"):
             self._keep(kept, "object")
             return
+        if slot.key == "__self__":  # a method cannot be bound to another object
+            return
         try:
             trial = shallow_copy(kept)
         except TypeError:  # a generator
             kept, trial = itertools.tee(kept)
+        if isinstance(held, types.MethodWrapperType):
+            kept, trial = getattr(kept, held.__name__), getattr(trial, held.__name__)
         self._others.append((slot, kept))
         slot.set(trial)
 

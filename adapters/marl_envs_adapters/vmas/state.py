@@ -27,12 +27,12 @@ _KINDS: dict[str, Any] = {
     "array": np.ndarray,
     "set": set | frozenset,
     "generator": GENERATORS,
-    "fixed": (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger, pathlib.PurePath, re.Pattern),
+    "fixed": (type, types.ModuleType, logging.Logger, pathlib.PurePath, re.Pattern),
     "tuple": tuple,
     "list": list | deque,
     "dict": dict,
     "function": types.FunctionType,
-    "bound": types.MethodType | functools.partial,
+    "bound": types.MethodType | types.BuiltinFunctionType | functools.partial,
 }
 _LEAVES = frozenset({"plain", "tensor", "array", "set", "generator", "fixed"})
 # These describe or draw the simulator, and play no part in an episode.
@@ -122,9 +122,9 @@ def walk(
 ) -> dict[Path, Slot]:
     """Return every slot that can be reached from the simulator, parents first, by paths that any process agrees on.
 
-    The walk enters objects, lists, deques, dicts, closures and tuples that are not plain, each once; the slots that
-    hold those are returned too. With `names`, it follows only attributes of those names. Last it enters the `extra`
-    slots, where it follows `extra_names` if those are given. It leaves out the roots' attributes in `skip`.
+    The walk enters objects, lists, deques, dicts, closures, default arguments and tuples that are not plain, each once;
+    the slots that hold those are returned too. With `names`, it follows only attributes of those names. Last it enters
+    the `extra` slots, where it follows `extra_names` if those are given. It leaves out the roots' attributes in `skip`.
     """
     tops = roots(sim)
     labels = {id(top): name for name, top in tops.items()}
@@ -157,9 +157,11 @@ def _children(
         items = _Items(slot)
         return [] if is_plain(value) else [((*path, i), Slot(items, i, slot.owner)) for i in range(len(value))]
     if kind == "function":
-        return cells(path, value)
+        return [*cells(path, value), *defaults(path, value)]
     if kind == "bound":
-        keys = ("__self__",) if isinstance(value, types.MethodType) else ("func", "args", "keywords")
+        if isinstance(value, types.BuiltinFunctionType) and kind_of(type(value.__self__)) in ("plain", "fixed"):
+            return []
+        keys = ("func", "args", "keywords") if isinstance(value, functools.partial) else ("__self__",)
         return [((*path, key), Slot(Attributes(value), key, value)) for key in keys]
     return _attributes(path, value, names)
 
@@ -194,6 +196,15 @@ def cells(path: Path, function: types.FunctionType) -> Iterator[tuple[Path, Slot
         except ValueError:  # not yet bound
             continue
         yield (*path, name), Slot(Attributes(cell), "cell_contents", function)
+
+
+def defaults(path: Path, function: types.FunctionType) -> Iterator[tuple[Path, Slot]]:
+    """Yield the slots of a function's default arguments, if any of them can change."""
+    if not is_plain(function.__defaults__):
+        yield (*path, "__defaults__"), Slot(Attributes(function), "__defaults__", function)
+    for name, value in (function.__kwdefaults__ or {}).items():
+        if not is_plain(value):
+            yield (*path, name), Slot(function.__kwdefaults__, name, function)
 
 
 def _label(key: Any, position: int, labels: dict[int, str]) -> str | int:

@@ -13,7 +13,7 @@ from marl_envs_adapters.vmas import private
 from marl_envs_adapters.vmas.layout import Key
 from marl_envs_adapters.vmas.private import Sim
 from marl_envs_adapters.vmas.reach import RESET_HOOKS, STEP_HOOKS, Reach
-from marl_envs_adapters.vmas.sandbox import Sandbox, same
+from marl_envs_adapters.vmas.sandbox import Sandbox, same, unwrapped
 from marl_envs_adapters.vmas.state import Path, Slot, kind_of, roots, walk
 from marl_envs_adapters.vmas.stepping import agent_infos, agent_observations, idle_actions, play
 from marl_envs_adapters.vmas.stream import Stream
@@ -104,9 +104,16 @@ class Survey:
         return Stream(0x7A1A15ED, torch.device(self.sim.device))
 
     def iterator(self) -> Path | None:
-        """Return the path of an iterator that the scenario uses. Its state is out of sight, so trials show nothing."""
+        """Return the path of an iterator, queue or pipe that the scenario uses, whose items a trial would use up."""
         slots = walk(self.sim, self.names, self.outside)
-        return next((path for path, slot in slots.items() if isinstance(slot.get(), Iterator)), None)
+        return next((path for path, slot in slots.items() if _hands_out_items(slot.get())), None)
+
+    def unwatchable(self) -> Path | None:
+        """Return the path of a library's object that a reset can read, and in which a change would go unseen."""
+        for path, slot in self.find_for_reset().items():
+            if kind_of(cls := type(slot.get())) == "object" and self.reset_reach.is_foreign(cls):
+                return path
+        return None
 
     def _stale_info(self) -> set[Key]:
         refreshed: set[Path] = set()
@@ -177,6 +184,13 @@ class Survey:
         if shape[:1] == (envs,) and (path == ("env", "steps") or private.holds_rows(slot.owner)):
             return 0
         return shape.index(envs) if shape.count(envs) == 1 and self.is_telling() else None
+
+
+def _hands_out_items(value: Any) -> bool:
+    cls = type(unwrapped(value))
+    return kind_of(cls) == "object" and (
+        issubclass(cls, Iterator) or hasattr(cls, "get_nowait") or hasattr(cls, "recv")
+    )
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:

@@ -17,7 +17,7 @@ from marl_envs_adapters.vmas import private, quirks
 from marl_envs_adapters.vmas.layout import Key
 from marl_envs_adapters.vmas.resets.guard import Inputs, Settings
 from marl_envs_adapters.vmas.resets.pool import Pool
-from marl_envs_adapters.vmas.resets.probe import Plan, Probe, one_by_one, reads_the_past
+from marl_envs_adapters.vmas.resets.probe import Plan, Probe, one_by_one, why_not_pooled
 from marl_envs_adapters.vmas.resets.starts import Column, NotVectorisable, Starts, draw, observe, write
 from marl_envs_adapters.vmas.state import Path, Slot, show
 from marl_envs_adapters.vmas.stepping import PlainStep
@@ -111,8 +111,8 @@ class Resets:
     def _from_new_starts(self, plan: Plan, targets: np.ndarray) -> dict[Key, Tensor]:
         with torch.set_grad_enabled(self._step.sim.grad_enabled and torch.is_grad_enabled()):
             starts, slots = draw(self._step, self._survey)
-        if plan.method == "pool" and (path := reads_the_past(starts)) is not None:
-            plan = self._adopt(Plan("masked", f"a reset depends on {show(path)} from the episode before"))
+        if plan.method == "pool" and (reason := why_not_pooled(starts, slots, self._survey)) is not None:
+            plan = self._adopt(Plan("masked", reason))
         shared = [path for path in starts.read if not self._per_env(path, slots)]
         self._watch(starts.read if plan.method == "pool" else shared, slots)
         if plan.method == "pool":

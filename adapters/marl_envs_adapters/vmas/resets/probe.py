@@ -11,10 +11,11 @@ from torch import Tensor
 from marl_envs_adapters.vmas import private
 from marl_envs_adapters.vmas.layout import Key
 from marl_envs_adapters.vmas.resets.draws import Draw, SameLuck
-from marl_envs_adapters.vmas.resets.rows import Bookmark
+from marl_envs_adapters.vmas.resets.mixing import Mixing, rows_differ
+from marl_envs_adapters.vmas.resets.rows import Bookmark, along
 from marl_envs_adapters.vmas.resets.starts import NotVectorisable, Starts, draw, observe, write
 from marl_envs_adapters.vmas.sandbox import summarise
-from marl_envs_adapters.vmas.state import Path, show, tensors
+from marl_envs_adapters.vmas.state import Path, Slot, show, tensors
 from marl_envs_adapters.vmas.stepping import PlainStep, idle_actions, play
 from marl_envs_adapters.vmas.survey import INTERLEAVED, Survey, shifted
 
@@ -66,9 +67,15 @@ def _close(a: Tensor, b: Tensor, tolerance: float = 1e-5) -> bool:
     return a.shape == b.shape and torch.allclose(a.double(), b.double(), tolerance, tolerance, equal_nan=True)
 
 
-def reads_the_past(starts: Starts) -> Path | None:
-    """Return a tensor that a reset both reads and writes, so that no start can be made ahead of time."""
-    return next((path for path in starts.read if path in starts.columns), None)
+def why_not_pooled(starts: Starts, slots: dict[Path, Slot], survey: Survey) -> str | None:
+    """Return what ties `starts` to their own envs or to this moment, going by the tensors that the reset read."""
+    for path in filter(starts.columns.__contains__, starts.read):
+        return f"a reset depends on {show(path)} from the episode before"
+    for path in starts.read:
+        axis = survey.axis(path, slots[path], value := slots[path].get())
+        if axis is not None and (axis == INTERLEAVED or rows_differ(value, axis)):
+            return f"a reset reads {show(path)}, which differs between envs"
+    return None
 
 
 class Probe:
@@ -76,13 +83,16 @@ class Probe:
 
     def __init__(self, step: PlainStep, survey: Survey) -> None:
         self.step, self.survey, self.sim = step, survey, step.sim
+        self._uneven = False
 
     def plan(self, thorough: bool) -> Plan:
         """Return the fastest method that is right. After a mere change of settings, fewer trials are needed."""
         if self.sim.num_envs == 1:
             return Plan("reset_at", "there is only one env")
         if (path := self.survey.iterator()) is not None:
-            return Plan("reset_at", f"the scenario uses the iterator {show(path)}, whose state we cannot see")
+            return Plan("reset_at", f"the scenario uses up items of {show(path)}, which a trial could not put back")
+        if (path := self.survey.unwatchable()) is not None:
+            return Plan("reset_at", f"a reset can read {show(path)}, a library's object in which we cannot see changes")
         self.survey.prepare()
         with self.survey.trial_stream(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             try:
@@ -122,10 +132,20 @@ class Probe:
             with self.survey.sandbox():
                 self._shift(direction)
                 self._compare([last // 2], follow=False)
+        slots = self.survey.find()
+        per_env = any(self.survey.axis(path, slots[path], slots[path].get()) is not None for path in starts.read)
+        # Whether one env's past gets into another's start shows only if their pasts differ.
+        chosen = torch.arange(self.sim.num_envs) == last // 2
+        for rows_to_shift in (chosen, ~chosen) if per_env else ():
+            with self.survey.sandbox():
+                self._shift(1, rows_to_shift)
+                self._compare([last // 2], follow=False)
         if self.sim.grad_enabled:
             return Plan("masked", "starts made ahead of time would not carry gradients")
-        if (past := reads_the_past(starts)) is not None:
-            return Plan("masked", f"a reset depends on {show(past)} from the episode before")
+        if (reason := why_not_pooled(starts, slots, self.survey)) is not None:
+            return Plan("masked", reason)
+        if self._uneven:
+            return Plan("masked", "a reset compares or rounds values that depend on which env it is")
         rows = {show(path): column.values.movedim(column.axis, 0) for path, column in starts.columns.items()}
         for name, values in (rows | {".".join(key): value for key, value in starts.outputs.items()}).items():
             if not _close(values, values[:1].expand_as(values)):
@@ -140,28 +160,37 @@ class Probe:
         rewards, observations, _, done = play(self.sim, actions)
         return [*rewards, *(leaf for leaves in observations for leaf in leaves.values()), done]
 
-    def _shift(self, direction: int) -> None:
+    def _shift(self, direction: int, rows: Tensor | None = None) -> None:
         slots = self.survey.find()
         done: set[int] = set()
         for path, tensor in tensors(slots).items():
             fixed = 0 in tensor.stride() or isinstance(tensor, torch.nn.Parameter)
-            if not fixed and self.survey.axis(path, slots[path], tensor) is not None and id(tensor) not in done:
+            axis = self.survey.axis(path, slots[path], tensor)
+            if not fixed and axis is not None and id(tensor) not in done:
                 done.add(id(tensor))
-                tensor.copy_(shifted(tensor, direction))
+                moved = shifted(tensor, direction)
+                if rows is not None and axis != INTERLEAVED:
+                    moved = torch.where(along(rows, axis, tensor), moved, tensor)
+                tensor.copy_(moved)
 
     def _luck(self, script: list[Draw] | None = None) -> SameLuck:
         return SameLuck(self.sim.num_envs, torch.device(self.sim.device), self.survey.is_telling(), script)
 
     def _compare(self, indices: list[int], follow: bool) -> Starts:
         """Raise unless both ways give each of `indices` the same state and outputs; with `follow`, steps too."""
-        with self._luck() as luck:
+        with self._luck() as luck, Mixing(self.sim.num_envs) as whole:
             starts, _ = draw(self.step, self.survey, luck.observing)
+        if whole.doubt:
+            raise NotVectorisable(whole.doubt)
+        self._uneven |= whole.uneven
         for index in map(_Index, indices):
             with self.survey.sandbox():
-                with self._luck(luck.draws):
+                with self._luck(luck.draws), Mixing(None) as alone:
                     outputs, leaks = one_by_one(self.step, self.survey, [index])
                 if index.inspected:
                     raise NotVectorisable("a reset branches on env_index")
+                if alone.doubt:
+                    raise NotVectorisable(alone.doubt)
                 if leaks:
                     raise NotVectorisable(f"a reset of one env changes {show(leaks[0])}, which all envs share")
                 theirs = self._rows(index)
