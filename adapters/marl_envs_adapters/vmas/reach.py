@@ -22,7 +22,7 @@ STEP_HOOKS = ("env_process_action", "pre_step", "step", "post_step", "reward", "
 _BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "vars", "__dict__", "__getattribute__", "attrgetter", "eval"})
 _WRAPPERS = (property, functools.cached_property, staticmethod, classmethod, types.MethodType, functools.partial)
 # Instances of these packages' classes keep their settings in tensors, or in attributes that the scenario names.
-_UNDERSTOOD = frozenset({"vmas", "torch", "tensordict", "abc", "typing"})
+_UNDERSTOOD = frozenset({"vmas", "torch", "abc", "typing"})
 _SIMPLE = (object, slice, type(...), types.SimpleNamespace, argparse.Namespace, np.ufunc, type(np.mean))
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 

@@ -11,6 +11,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 
 from marl_envs_adapters import VmasEnv
 from tests.adapters.vmas.scenarios import Drift, advance, make, reset_some, rows
@@ -134,6 +135,14 @@ def test_a_curriculum_in_a_librarys_object(holder):
     change(config)
     assert marks(env, 1) == [1]
     assert "config" in env.reset_reason
+
+
+def test_a_curriculum_in_a_tensordict():
+    env, config = make(Marked), TensorDict(level=torch.zeros(()))
+    env.scenario.mark = lambda i, n: config["level"]
+    assert marks(env, 0) == [0]
+    config["level"] = torch.ones(())
+    assert marks(env, 1) == [1]
 
 
 @pytest.mark.parametrize("way", ["default", "keyword", "builtin method"])
