@@ -32,7 +32,7 @@ SIMULATOR_OPTIONS = (
     "dict_spaces",
     "terminated_truncated",
 )
-_OUR_OPTIONS = ("num_envs", "seed", "group_map", "pad", "info_spec", "frame_skip", "device", "compile")
+_OUR_OPTIONS = ("num_envs", "seed", "group_map", "pad", "info_spec", "frame_skip", "device", "compile", "fast_resets")
 _users: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
@@ -100,7 +100,7 @@ def whole(name: str, value: Any) -> int:
 
 def require_switches(options: dict[str, Any]) -> None:
     """Refuse a string for an option that is on or off, since even "False" would turn it on."""
-    for name in (*SIMULATOR_OPTIONS[1:], "compile", "pad"):
+    for name in (*SIMULATOR_OPTIONS[1:], "compile", "pad", "fast_resets"):
         if isinstance(options.get(name), str):
             raise TypeError(f"{name} must be True or False, got {options[name]!r}.")
 

@@ -41,6 +41,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         frame_skip: repeat each action this often, summing rewards, but not past an env's end.
         device: where the simulator runs.
         compile: run the step as one compiled graph where that is right; see `compiled`.
+        fast_resets: False always resets part of the batch with the scenario's own `reset_world_at(i)`.
         run_type_checks: check keys, shapes, dtypes and action values on every step.
         options: VMAS's `max_steps`, `continuous_actions`, `multidiscrete_actions`, `clamp_actions` and `grad_enabled`,
             and the scenario's own keywords.
@@ -66,10 +67,11 @@ class VmasEnv(Forwarding, me.EnvBase):
         frame_skip: int = 1,
         device: torch.device | str | None = None,
         compile: bool = False,
+        fast_resets: bool = True,
         run_type_checks: bool = True,
         **options: Any,
     ) -> None:
-        building.require_switches(options | {"compile": compile, "pad": pad})
+        building.require_switches(options | {"compile": compile, "pad": pad, "fast_resets": fast_resets})
         source, scenario = scenario, building.scenario_of(scenario)
         built = building.is_built(source)
         if built:
@@ -91,7 +93,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         with torch.inference_mode(False), building.checked_keywords(scenario, options) as keywords:
             with self._stream:
                 sim = source if built else building.build(scenario, num_envs, self.device, settings, keywords)
-            self._survey = Survey(sim, options)
+            self._survey = Survey(sim, options, fast_resets)
         self._layout = Layout(sim, self._survey.observations, self._survey.infos, group_map, pad, declared)
         self._plain = PlainStep(sim, self._layout, self._stream)
         self._resets = Resets(self._plain, self._survey, self._name)

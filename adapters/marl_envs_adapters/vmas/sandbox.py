@@ -4,6 +4,7 @@ import io
 import itertools
 import random
 import types
+import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from copy import copy as shallow_copy
@@ -224,8 +225,9 @@ class Sandbox:
         if slot.key == "__self__":  # a method cannot be bound to another object
             return
         try:
-            trial = shallow_copy(kept)
-        except TypeError:  # a generator
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                trial = shallow_copy(kept)
+        except TypeError:  # a generator, or from Python 3.14 one of itertools' objects
             kept, trial = itertools.tee(kept)
         if isinstance(held, types.MethodWrapperType):
             kept, trial = getattr(kept, held.__name__), getattr(trial, held.__name__)

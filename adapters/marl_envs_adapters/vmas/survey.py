@@ -52,7 +52,8 @@ class Survey:
     reset leaves at the last episode's values. `keywords` are the scenario's, if known.
     """
 
-    def __init__(self, sim: Sim, keywords: dict[str, Any]) -> None:
+    def __init__(self, sim: Sim, keywords: dict[str, Any], fast_resets: bool = True) -> None:
+        self.fast_resets = fast_resets
         self.sim = sim
         self._keywords = keywords
         self.read_code()

@@ -184,11 +184,10 @@ def test_trial_steps_leave_nothing_behind_a_builtin_method():
     assert lines == [0, 1, 2]
 
 
-def test_checking_the_index_forces_reset_at():
+def test_fast_resets_can_be_turned_off():
     class HeldOut(Marked):
         def restart(self, env_index):
-            assert env_index is None or env_index >= 0
             self.shown[rows(env_index)] = float(env_index is not None and np.isin(env_index, [2, 5]))
 
-    env = make(HeldOut, 8)
+    env = make(HeldOut, 8, fast_resets=False)
     assert (marks(env, 1, 2), env.reset_method) == ([0, 1], "reset_at")

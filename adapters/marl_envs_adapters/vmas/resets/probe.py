@@ -87,6 +87,8 @@ class Probe:
 
     def plan(self, thorough: bool) -> Plan:
         """Return the fastest method that is right. After a mere change of settings, fewer trials are needed."""
+        if not self.survey.fast_resets:
+            return Plan("reset_at", "fast_resets=False was passed")
         if self.sim.num_envs == 1:
             return Plan("reset_at", "there is only one env")
         if (path := self.survey.iterator()) is not None:
