@@ -50,7 +50,7 @@ def _parameters(function: Any) -> list[str]:
 def describe_named(name: str, options: Mapping[str, Any]) -> str:
     """Describe a game made by name, alike in every process.
 
-    >>> describe_named("mpe/simple-v3", {"max_cycles": 5, "render_mode": "human", "hook": print})
+    >>> describe_named("mpe/simple-v3", {"max_cycles": 5, "render_mode": "human", "hook": len})
     'mpe/simple-v3(hook=builtin_function_or_method, max_cycles=5)'
     """
     listed = ", ".join(f"{key}={_text(options[key])}" for key in sorted(options) if key not in _INCIDENTAL)
