@@ -35,7 +35,7 @@ class ParallelPlay(Play):
             actions = {}
             for seat in live:
                 actions[seat.agent] = seat.action()
-        observations, rewards, terminations, truncations, infos = game.step(actions)
+        observations, rewards, terminations, truncations, infos = self._step_game(actions)
         if (
             any(terminations.values())
             or any(truncations.values())
@@ -48,6 +48,9 @@ class ParallelPlay(Play):
             self._show(live, observations, rewards)
         self._inform(live, infos)
         return False
+
+    def _step_game(self, actions: dict[Any, Any]) -> Any:
+        return self.game.step(actions)
 
     def _show(self, seats: list[Seat], observations: Any, rewards: Any) -> None:
         try:

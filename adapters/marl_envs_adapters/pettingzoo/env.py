@@ -9,11 +9,11 @@ import torch
 
 from marl_envs_adapters._games.building import describe_instance, describe_named, refuse_options
 from marl_envs_adapters._games.generators import global_generators_kept
-from marl_envs_adapters._games.parallel import ParallelPlay
 from marl_envs_adapters._games.quirks import sees_nothing
 from marl_envs_adapters._games.replay import ReplayedEnv
 from marl_envs_adapters.pettingzoo import names
 from marl_envs_adapters.pettingzoo.turns import TurnPlay
+from marl_envs_adapters.pettingzoo.wrappers import ConvertedPlay
 
 
 class PettingZooEnv(ReplayedEnv):
@@ -92,7 +92,7 @@ class PettingZooEnv(ReplayedEnv):
             raise ValueError(f"frame_skip={frame_skip!r} would repeat a move, but {name} is turn-based. Leave it at 1.")
         super().__init__(
             game,
-            TurnPlay if takes_turns else ParallelPlay,
+            TurnPlay if takes_turns else ConvertedPlay,
             simulator=game,
             name=name,
             identity=identity,

@@ -5,26 +5,7 @@ from typing import Any
 
 from marl_envs_adapters._games.play import Play
 from marl_envs_adapters._games.seats import Seat
-
-_RECORDS = ("agents", "agent_selection", "rewards", "terminations", "truncations", "infos", "_cumulative_rewards")
-
-
-def _beneath_checks(game: Any) -> Any:
-    """Return `game` without PettingZoo's checking wrappers, which change nothing that is read through them.
-
-    Each layer that an attribute passes through costs microseconds, and a move reads six.
-    """
-    from pettingzoo.utils import wrappers
-
-    checks = (
-        wrappers.AssertOutOfBoundsWrapper,
-        wrappers.ClipOutOfBoundsWrapper,
-        wrappers.OrderEnforcingWrapper,
-        wrappers.TerminateIllegalWrapper,
-    )
-    while type(game) in checks and vars(game).keys().isdisjoint((*_RECORDS, "observe")):
-        game = game.env
-    return game
+from marl_envs_adapters.pettingzoo.wrappers import beneath_checks
 
 
 def _owed(game: Any, agent: Any) -> Any:
@@ -34,7 +15,7 @@ def _owed(game: Any, agent: Any) -> Any:
 class TurnPlay(Play):
     def __init__(self, game: Any, *arguments: Any) -> None:
         super().__init__(game, *arguments)
-        self._bare = _beneath_checks(game)
+        self._bare = beneath_checks(game)
 
     @staticmethod
     def restart(game: Any, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Mapping[Any, Any]]:
