@@ -82,16 +82,16 @@ def run() -> Iterator[Result]:
     with me.MultiSyncCollector(factories, policy, frames_per_batch=FRAMES, seed=0) as workers:
         sync = one_batch(workers)
         with me.Collector(lambda: our_env(ENVS), policy, frames_per_batch=FRAMES, seed=0) as single:
-            rates = race({"sync": sync, "one": one_batch(single)}, rounds=7, seconds=1)
+            rates = race({"sync": sync, "one": one_batch(single)}, rounds=10)
         yield ratio("MultiSyncCollector, 2 workers, over one Collector", rates, "one", 1.6)
 
         with torchrl_collector() as theirs:
-            rates = race({"sync": sync, "torchrl": one_batch(theirs)}, seconds=1)
+            rates = race({"sync": sync, "torchrl": one_batch(theirs)}, rounds=7)
         yield ratio("MultiSyncCollector over TorchRL's, 2 workers each", rates, "torchrl", 2.5)
 
         with (
             mock.patch.dict(os.environ, RAY_ADDRESS="local"),  # Never a cluster that happens to be running.
             me.RayCollector(factories, policy, frames_per_batch=FRAMES, seed=0) as actors,
         ):
-            rates = race({"sync": sync, "ray": one_batch(actors)}, rounds=7, seconds=1)
+            rates = race({"sync": sync, "ray": one_batch(actors)})
         yield ratio("RayCollector on one machine over MultiSyncCollector", rates, "sync", 0.8, mine="ray")

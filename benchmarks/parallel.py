@@ -221,7 +221,7 @@ def scaling() -> Iterator[Result]:
     counts = sorted({2**power for power in range(cores.bit_length())} | {cores})
     with contextlib.ExitStack() as stack:
         work = {str(count): stack.enter_context(ours(SPREAD, 16 * cores, 25, count)) for count in counts}
-        rates = race({"raw": stack.enter_context(raw_loop(SPREAD, 16 * cores, 25)), **work}, rounds=3)
+        rates = race({"raw": stack.enter_context(raw_loop(SPREAD, 16 * cores, 25)), **work})
     for count in work:
         title = f"{SPREAD}, {16 * cores} envs, workers on {count} of {cores} cores: ours / raw"
         yield Result(title, rates[count] / rates["raw"], detail=f"{rates[count]:,.0f} frames/s")
@@ -231,8 +231,8 @@ def run() -> Iterator[Result]:
     torch.set_num_threads(1)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        yield from speed(SPREAD, 32, 25, over_raw=1.6, rounds=7)
-        yield from speed(PISTONBALL, 4, 10, over_raw=None, rounds=5)
+        yield from speed(SPREAD, 32, 25, over_raw=1.6, rounds=15)
+        yield from speed(PISTONBALL, 4, 10, over_raw=None, rounds=10)
         yield memory()
         yield start_up()
         yield from endurance()

@@ -169,10 +169,9 @@ def supersuit(make: Callable[[], Any], copies: int, steps: int) -> Work:
 def torchrl(make: Callable[[], Any], copies: int, steps: int, state: bool) -> Work:
     from torchrl.envs import PettingZooWrapper, SerialEnv
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # It warns of any PettingZoo but the one that it was tested with.
+    with warnings.catch_warnings(action="ignore"):  # It warns of any PettingZoo but the one that it was tested with.
         env = SerialEnv(copies, lambda: PettingZooWrapper(make(), return_state=state, categorical_actions=True))
-    td = env.reset()
+        td = env.reset()
 
     def work() -> int:
         nonlocal td
@@ -203,12 +202,12 @@ def run(clock: Callable[[], float] = time.perf_counter) -> Iterator[Result]:
 
     rates = race(
         {
-            "ours": ours(spread, 32, 50),
-            "raw": raw_parallel(spread, 32, 50, state=True),
+            "ours": ours(spread, 32, 25),
+            "raw": raw_parallel(spread, 32, 25, state=True),
             "SuperSuit (no state)": supersuit(spread, 32, 25),
-            "TorchRL": torchrl(spread, 32, 25, state=True),
+            "TorchRL": torchrl(spread, 32, 5, state=True),
         },
-        rounds=7,
+        rounds=20,
         clock=clock,
     )
     name = "32 copies of mpe/simple_spread, against a raw loop that also reads state()"
@@ -220,7 +219,7 @@ def run(clock: Callable[[], float] = time.perf_counter) -> Iterator[Result]:
         "raw": raw_parallel(gather, 1, 20, state=True),
         "raw, storing": raw_storing(gather, 20),
     }
-    rates = race(contenders, rounds=24, seconds=0, clock=clock)
+    rates = race(contenders, rounds=72, seconds=0, warm_ups=3, clock=clock)
     name = "magent2/gather (495 agents), against a raw loop that reads the same observations and state()"
     yield Result(name, 100 * rates["ours"] / rates["raw"], "%", at_least=80, detail=_detail(rates))
     name = "magent2/gather, against a raw loop that also stores them once (a batch holds them twice)"
@@ -229,6 +228,6 @@ def run(clock: Callable[[], float] = time.perf_counter) -> Iterator[Result]:
     def connect_four() -> Any:
         return pettingzoo.make("aec", "classic/connect_four")
 
-    rates = race({"ours": ours(connect_four, 32, 50), "raw": raw_turns(connect_four, 32, 50)}, rounds=7, clock=clock)
+    rates = race({"ours": ours(connect_four, 32, 50), "raw": raw_turns(connect_four, 32, 50)}, rounds=40, clock=clock)
     name = "32 copies of classic/connect_four, against a raw loop that reads the same observations"
     yield Result(name, 100 * rates["ours"] / rates["raw"], "%", at_least=80, detail=_detail(rates))

@@ -39,7 +39,7 @@ def footprint(build: Callable[[], me.EnvBase]) -> int:
 def growth(name: str, build: Callable[[int, int], me.EnvBase], envs: int, agents: int) -> Iterator[Result]:
     sizes = {"base": (envs, agents), "envs": (10 * envs, agents), "agents": (envs, 10 * agents)}
     collectors = {axis: collector(build(*size)) for axis, size in sizes.items()}
-    rates = race({axis: lambda each=each: next(each).shape[-1] for axis, each in collectors.items()}, rounds=3)
+    rates = race({axis: lambda each=each: next(each).shape[-1] for axis, each in collectors.items()}, rounds=7)
     peaks = {axis: footprint(lambda size=size: build(*size)) for axis, size in sizes.items()}
     for axis in ("envs", "agents"):
         what = f"{name}, 10x the {axis} (from {envs} envs of {agents})"

@@ -1,6 +1,5 @@
 """Timing contenders side by side, and reporting each ratio against its goal."""
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,25 +8,28 @@ from dataclasses import dataclass
 def race(
     contenders: Mapping[str, Callable[[], int]],
     *,
-    rounds: int = 5,
-    seconds: float = 0.5,
+    rounds: int = 15,
+    seconds: float = 0.2,
+    warm_ups: int = 1,
     clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
-    """Return each contender's frames a second: the median of `rounds` turns of at least `seconds`.
+    """Return each contender's frames a second, over `rounds` turns of at least `seconds`.
 
-    A contender does some work and returns the number of frames in it. Each is warmed up by one call, and they take
-    turns, so that a drift in the machine's speed falls on all of them.
+    A contender does some work and returns the number of frames in it. They take many short turns, as the speed of a
+    shared machine can halve from one second to the next.
     """
     for work in contenders.values():
-        work()
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
+        for _ in range(warm_ups):
+            work()
+    counts, times = dict.fromkeys(contenders, 0), dict.fromkeys(contenders, 0.0)
     for _ in range(rounds):
         for name, work in contenders.items():
             start, frames = clock(), 0
             while (elapsed := clock() - start) < seconds or not frames:
                 frames += work()
-            rates[name].append(frames / elapsed)
-    return {name: statistics.median(values) for name, values in rates.items()}
+            counts[name] += frames
+            times[name] += elapsed
+    return {name: counts[name] / times[name] for name in contenders}
 
 
 @dataclass(frozen=True)

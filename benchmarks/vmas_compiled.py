@@ -111,7 +111,7 @@ def speed(
     contenders = {"ours": ours(scenario, num_envs, device, staggered=False), "VMAS": bare}
     if (num_envs, device) == (1024, "cpu"):
         contenders |= {"staggered": ours(scenario, num_envs, device, True), "TorchRL": torchrl(scenario, num_envs)}
-    rates = race(contenders, rounds=5, seconds=0.3, clock=bare.clock)
+    rates = race(contenders, clock=bare.clock)
 
     def result(name: str, one: str, other: str, at_least: float | None) -> Result:
         detail = f"{rates[one]:,.0f} against {rates[other]:,.0f} frames/s"
