@@ -161,7 +161,8 @@ def _shortcut(module: torch.fx.GraphModule, examples: list[Tensor], batch: int) 
         torch.get_default_dtype(),
     ]
     facts += [torch.__version__, torch.version.git_version, inspect.getsource(_lower_and_compile), str(pick_vec_isa())]
-    facts += [batch >= _THREADS_FROM and torch.get_num_threads(), config.codegen_config()]
+    # The settings' values, not the list of those that were set: a process's first compile adds to that.
+    facts += [batch >= _THREADS_FROM and torch.get_num_threads(), sorted(config.save_config_portable().items())]
     return Path(cache_dir(), "marl_envs", hashlib.sha256(repr(facts).encode()).hexdigest())
 
 
