@@ -24,6 +24,35 @@ HOOKS = {
     ),
     "RowEnv": ("_reset_row", "_step_row", "_bind_rows"),
 }
+_SPECS = ("observation_spec", "action_spec", "reward_spec", "done_spec")
+_COUNTS = ("policy", "frames", "policy_version")
+ATTRIBUTES = {
+    "EnvBase": (*_SPECS, "input_spec", "batch_size", "device", "batch_locked", "run_type_checks", "rng"),
+    "EnvSpecs": (*_SPECS, "extra_input_spec", "group_map", "respawn", "clipped"),
+    "RowEnv": ("inputs", "outputs"),
+    "TransformedEnv": ("base_env", "transforms"),
+    "Transform": ("observation_keys", "reward_keys", "action_keys"),
+    "Spec": ("shape", "device"),
+    "Leaf": ("dtype",),
+    "Bounded": ("low", "high"),
+    "Categorical": ("n",),
+    "OneHot": ("n",),
+    "MultiCategorical": ("nvec",),
+    "Collector": ("env", *_COUNTS),
+    "MultiSyncCollector": _COUNTS,
+    "MultiAsyncCollector": _COUNTS,
+    "RayCollector": _COUNTS,
+    "ObservationNorm": ("frozen",),
+    "RewardNorm": ("frozen",),
+    "VmasEnv": ("unwrapped",),
+}
+UNLISTED = {
+    "Leaf": ("blank", "interval", "rand_legal", "valid"),
+    "Composite": ("lock_", "nodes"),
+    "EnvSpecs": ("differences", "level_of"),
+    "MultiAsyncCollector": ("state_dict", "load_state_dict"),
+}
+NOT_BUILT_BY_USERS = ("Spec", "Leaf", "EnvSpecs")
 
 
 def call(name: str, function: object) -> str:
@@ -45,7 +74,10 @@ def members(kind: type, public: list[object]) -> Iterator[str]:
     bases = [base for base in kind.__mro__[1:] if base in public]
     if bases:
         yield f"Also has all of [`{bases[0].__name__}`](#{bases[0].__name__.lower()}).\n"
+    if attributes := ATTRIBUTES.get(kind.__name__):
+        yield f"Attributes: {', '.join(f'`{name}`' for name in attributes)}.\n"
     ours = {name for base in kind.__mro__ if base.__module__.startswith("marl_envs") for name in vars(base)}
+    ours -= set(UNLISTED.get(kind.__name__, ()))
     names = sorted(name for name in ours if name[0] != "_" and not any(hasattr(base, name) for base in bases))
     for name in [*names, *HOOKS.get(kind.__name__, ())]:
         member = getattr(kind, name)
@@ -66,7 +98,7 @@ def page() -> str:
             if isinstance(value, type) and issubclass(value, Exception):
                 parts += [f"### {name}", prose(value)]
             elif not isinstance(value, ModuleType):
-                parts += [f"### {name}", f"`{call(name, value)}`", prose(value)]
+                parts += [f"### {name}", "" if name in NOT_BUILT_BY_USERS else f"`{call(name, value)}`", prose(value)]
                 parts += ["\n".join(members(value, public))] if isinstance(value, type) else []
     return "\n\n".join(part.strip() for part in parts if part) + "\n"
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from marl_envs.collectors.base import checked_count
-from marl_envs.collectors.borrowing import borrowed
+from marl_envs.collectors.borrowing import on_trial
+from marl_envs.counts import checked_count
 from marl_envs.envs import EnvBase
-from marl_envs.envs.frames import _MOST_TILES
+from marl_envs.envs.frames import MOST_TILES
 from marl_envs.envs.player import Player, Policy
 
 _NEEDS = {".gif": ("imageio", "PIL"), ".mp4": ("imageio", "PIL", "imageio_ffmpeg")}
@@ -36,13 +36,14 @@ def record(
     """Play `policy` (None plays at random) in new episodes, and write a GIF or an MP4. Return the number of pictures.
 
     Each episode is shown from its first state to its final one. If recording fails, what was at `path` stays.
-    As with `evaluate`, running statistics stand still, and `env` is put back as it was.
+    As with `evaluate`, running statistics stand still, and `env` and the generators are put back as they were.
 
     Args:
         path: ends in `.gif` or `.mp4`. Missing folders are made.
         index: the env of the batch to show; None tiles the first 16.
         episodes: the clip ends once each env that is shown has finished this many, or after `max_steps` steps.
         max_size: larger pictures are scaled down until their longer side has this many pixels; None keeps them.
+        seed: fixes the episodes, and the policy's draws from the global generators.
 
     >>> import marl_envs as me
     >>> env = me.make("pettingzoo:mpe/simple", max_cycles=2, render_mode="rgb_array")
@@ -63,8 +64,7 @@ def record(
         raise ValueError(f"Expected the path of a .gif or .mp4 file, got {str(path)!r}.")
     _require(_NEEDS[kind])
     write = _write_gif if kind == ".gif" else _write_mp4
-    with torch.no_grad(), borrowed(env) as spare_seed:
-        env.reset(seed=spare_seed if seed is None else seed)
+    with on_trial(env, policy, seed):
         pictures = _fitted(_pictures(Player(env, policy), index, episodes, max_steps), max_size)
         first = next(pictures)  # An env that cannot draw fails here, before anything is on disk.
         with _replacing(path) as draft:
@@ -79,7 +79,7 @@ def _pictures(
     places = torch.arange(env.batch_size.numel())
     if isinstance(index, tuple):
         places = places.reshape(env.batch_size)
-    shown = places[slice(_MOST_TILES) if index is None else index]
+    shown = places[slice(MOST_TILES) if index is None else index]
     finished = torch.zeros_like(shown)
     for step in range(1, max_steps + 1):
         player.step(reset=False)

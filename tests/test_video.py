@@ -130,3 +130,19 @@ def test_a_seed_repeats_the_clip_of_a_real_game(tmp_path):
     first, again, other = ((tmp_path / f"{name}.gif").read_bytes() for name in "abc")
     assert first == again != other
     assert read_gif(tmp_path / "a.gif").shape[1:] == (32, 64, 3)
+
+
+def test_a_seed_fixes_a_sampling_policys_clip_and_training_is_not_disturbed(tmp_path):
+    env = me.make("pettingzoo:mpe/simple", max_cycles=4, render_mode="rgb_array")
+    drawn = []
+
+    def policy(td):
+        drawn.append(torch.rand(()).item())
+        return td.set(("agents", "action"), torch.randint(5, (1,)))
+
+    for _ in range(2):
+        torch.rand(1)
+        before = torch.get_rng_state()
+        me.record(env, policy, tmp_path / "clip.gif", seed=0, max_size=32)
+        assert torch.get_rng_state().equal(before)
+    assert drawn[:4] == drawn[4:]

@@ -1,14 +1,14 @@
 """What all collectors share: the count of frames, iteration and closing."""
 
 import math
-import operator
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import Self
 
 from tensordict import TensorDict
 
-from marl_envs.collectors.policies import NotPartOfAPolicy, require_callable
-from marl_envs.envs.player import Policy
+from marl_envs.collectors.policies import NotPartOfAPolicy
+from marl_envs.counts import checked_count
+from marl_envs.envs.player import Policy, require_callable
 
 
 class CollectorBase(NotPartOfAPolicy, ABC):
@@ -86,12 +86,6 @@ class CollectorBase(NotPartOfAPolicy, ABC):
                 "This collector cannot be saved exactly: it stopped part-way through a batch. "
                 "Take that batch with next(), or drop it with reset()."
             )
-
-
-def checked_count(name: str, value: Any, least: int) -> int:
-    if not hasattr(value, "__index__") or operator.index(value) < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
-    return operator.index(value)
 
 
 def steps_per_batch(frames_per_batch: int, envs: int, what: str = "the number of envs") -> int:

@@ -79,7 +79,7 @@ class Collector(CollectorBase):
         self._owns_env = not isinstance(env, EnvBase)
         self.env = env if isinstance(env, EnvBase) else built(env)
         try:
-            self._own_batch()
+            self.env._own_batch()
             self.env = self.env if env_device is None else self.env.to(env_device)
             self._tape = self._new_tape(self.env.device if storing_device is None else resolve_device(storing_device))
             self._new_player()  # Refuses a bad policy.spec now.
@@ -110,7 +110,7 @@ class Collector(CollectorBase):
         player = self._player
         if player is not None:
             _require_not_overtaken(player)
-        self._own_batch()
+        self.env._own_batch()
         state = {
             "env": self.env.state_dict(),
             "policy": PolicyParts(self.policy).state_dict(),
@@ -132,7 +132,7 @@ class Collector(CollectorBase):
         self._require_open()
         state, parts = unseal(_SOURCE, state_dict), PolicyParts(self.policy)
         parts.require_match(state["policy"])
-        self._own_batch()
+        self.env._own_batch()
         tape = self._new_tape(self._tape.device)
         tape.expect(state["forms"].items())
         self._load_env(state["env"])
@@ -149,11 +149,6 @@ class Collector(CollectorBase):
         self._stream = None if seed is None else PrivateStream(seed, state["generators"])
         if seed is None:
             set_global_state(state["generators"])
-
-    def _own_batch(self) -> None:
-        """An env that is not batch-locked is laid out for the last TensorDict that it was given."""
-        if not self.env.batch_locked:
-            self.env._rebatch(self.env.batch_size)
 
     def _load_env(self, state: State) -> None:
         player = self._player if self.env._ledger.current is self._recorded else None

@@ -1,22 +1,18 @@
 """Measuring a policy on whole episodes, without favouring the short ones."""
 
-import contextlib
-import secrets
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
-from marl_envs.collectors.base import checked_count
-from marl_envs.collectors.borrowing import borrowed
-from marl_envs.collectors.collector import built
-from marl_envs.collectors.dry_run import undisturbed
-from marl_envs.collectors.policies import placed, require_callable
-from marl_envs.collectors.streams import PrivateStream
+from marl_envs.collectors.borrowing import on_trial
+from marl_envs.collectors.policies import placed
+from marl_envs.counts import checked_count
 from marl_envs.envs import EnvBase
-from marl_envs.envs.layout import Layout
-from marl_envs.envs.player import Player, Policy
+from marl_envs.envs.layout import LOST, Layout
+from marl_envs.envs.player import Player, Policy, require_callable
 from marl_envs.episodes.levels import name_entry
 from marl_envs.leaves import Key, Leaves, nest, owner, resolve_device, to_host
 from marl_envs.memory import require_memory
@@ -60,19 +56,7 @@ def evaluate(
     seed = None if seed is None else checked_seed(seed)
     device = None if policy_device is None else resolve_device(policy_device)
     require_callable(policy)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(undisturbed(policy))
-        if isinstance(env, EnvBase):
-            spare_seed = stack.enter_context(borrowed(env))
-            seed = spare_seed if seed is None else seed
-        else:
-            env = stack.enter_context(make(env) if isinstance(env, str) else built(env))
-        if seed is not None:
-            env.set_seed(seed)
-        seed = secrets.randbits(32) if env._last_seed is None else env._last_seed
-        stack.enter_context(PrivateStream(seed).installed())
-        stack.enter_context(torch.no_grad())
-        env.reset()
+    with on_trial(partial(make, env) if isinstance(env, str) else env, policy, seed) as env:
         player = Player(env, placed(policy, device), policy_device=device)
         tally = _Tally(player.layout, episodes, max_steps, may_lose_steps=env._mend_transition is not None)
         with tqdm(total=episodes, unit=" episodes", desc="Evaluating", disable=not progress) as bar:
@@ -116,7 +100,7 @@ class _Tally:
             return 0
         counted = done & self.open
         if self.may_lose_steps:  # An episode that was lost with its worker is played again.
-            counted &= ~self._rows(after["lost",])[:, 0]
+            counted &= ~self._rows(after[LOST])[:, 0]
         for key, sums in self.running.items():
             self.final[key][self.playing[counted]] = sums[counted]
             sums[done] = 0

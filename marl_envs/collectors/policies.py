@@ -100,11 +100,6 @@ def placed(policy: Policy | None, device: torch.device | None) -> Policy | None:
     return copy.deepcopy(policy).to(device)
 
 
-def require_callable(policy: object) -> None:
-    if policy is not None and not callable(policy):
-        raise TypeError(f"A policy must be callable, or None for random play; got {type(policy).__name__}.")
-
-
 def _is_parameter(value: object) -> bool:
     trainable = isinstance(value, Tensor) and value.requires_grad and value.is_leaf
     return trainable or isinstance(value, torch.nn.Parameter)

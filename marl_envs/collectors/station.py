@@ -13,7 +13,7 @@ from marl_envs.collectors.policy_copy import PolicyCopy
 from marl_envs.collectors.streams import PrivateStream, seed_generator
 from marl_envs.envs import EnvBase
 from marl_envs.envs.player import Player
-from marl_envs.envs.wrapper import Wrapper
+from marl_envs.envs.wrapper import layers
 from marl_envs.leaves import Leaves, Nodes
 from marl_envs.runners import SerialEnv
 from marl_envs.saving import State, unseal
@@ -142,8 +142,6 @@ class Station(Collector):
 
 
 def _let_faults_name_the_env(env: EnvBase) -> None:
-    while isinstance(env, Wrapper):
-        env = env.base_env
-    if isinstance(env, SerialEnv):
+    if isinstance(env := layers(env)[-1], SerialEnv):
         env._progress = progress()
         env._use_rows()

@@ -1,7 +1,7 @@
 """The base class of every env."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -144,8 +144,8 @@ class EnvBase(Declared, ABC):
             raise TypeError("reset() takes its TensorDict as the first argument, td; other keywords go to the hook.")
         nodes: Nodes = {}
         given = split_next(self.__read(td, nodes, stepping=False))[0]
-        if td is None and not self.batch_locked:
-            self._rebatch(self.batch_size)
+        if td is None:
+            self._own_batch()
         ledger = self._ledger
         layout = ledger.layout
         masks = read_masks(layout.levels, ledger.flags, given)
@@ -296,6 +296,14 @@ class EnvBase(Declared, ABC):
         self._check_inputs(inputs)
         return observations | inputs
 
+    def _is_choosy(self) -> bool:
+        """Say whether inputs that fit the specs may be refused. The hook may be set on the instance."""
+        return getattr(self._check_inputs, "__func__", None) is not EnvBase._check_inputs
+
+    def _vet_inputs(self, inputs: Leaves) -> None:
+        """Raise what a step would for accepted `inputs`. A runner asks each choosy copy before any of them steps."""
+        self._check_inputs(inputs)
+
     def _step_leaves(self, inputs: Leaves) -> Leaves:
         """Step with accepted `inputs`, and return the completed results."""
         ledger = self._ledger
@@ -330,8 +338,7 @@ class EnvBase(Declared, ABC):
         ledger = self._ledger
         if (masks := ledger.due()) is None:
             return ledger.current
-        extra = {key: results.get(key, inputs[key]) for key in ledger.layout.inputs if key not in ledger.layout.actions}
-        return self._reset_leaves(masks, extra, {})
+        return self._reset_leaves(masks, ledger.layout.carried_inputs(inputs, results), {})
 
     def _random_inputs(self, current: Leaves) -> Leaves:
         """Draw legal actions, and any other declared input that `current` lacks."""
@@ -347,8 +354,19 @@ class EnvBase(Declared, ABC):
     def _pass_seed(self, seed: int, static_seed: bool) -> None:
         self._set_seed(seed)
 
+    def _ask_inner(
+        self, function: Callable[["EnvBase", Any], Any], arguments: Sequence[Any] | None = None
+    ) -> list[Any]:
+        """Return `function(env, argument)` for each env directly inside this one, wherever it lives."""
+        return []
+
     def _hold_statistics(self, held: bool) -> None:
         """Stop, or resume, the updates of running statistics anywhere inside this env, so that episodes can repeat."""
+
+    def _own_batch(self) -> None:
+        """An env that is not batch-locked is laid out for the last TensorDict that it was given. Undo that."""
+        if not self.batch_locked:
+            self._rebatch(self.batch_size)
 
     def _runner_caveat(self) -> str | None:
         """Say how copies of this env in a runner would differ from what their author probably expects."""

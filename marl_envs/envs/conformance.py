@@ -2,12 +2,14 @@
 
 import secrets
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
 from marl_envs.envs.base import EnvBase
 from marl_envs.envs.layout import Layout
 from marl_envs.envs.mdp import same_value
+from marl_envs.envs.wrapper import layers
 from marl_envs.episodes.levels import Level, name_entry
 from marl_envs.generators import global_generators_kept
 from marl_envs.leaves import Key, Leaves, cloned, flatten, nest, public_key, split_next, to_host, where
@@ -28,7 +30,7 @@ def check_env_specs(env: EnvBase, *, steps: int = 30, seed: int = 0) -> None:
     if not isinstance(env, EnvBase):
         raise TypeError(f"check_env_specs needs an EnvBase, got {type(env).__name__}. Wrap a simulator in its adapter.")
     env._require_open()
-    checks, last_seed = env.run_type_checks, env._last_seed
+    checks, seeds = env.run_type_checks, _seeds(env)
     faults: dict[str, None] = {}
     cause = None
     with global_generators_kept(), torch.no_grad():
@@ -44,10 +46,21 @@ def check_env_specs(env: EnvBase, *, steps: int = 30, seed: int = 0) -> None:
             env.run_type_checks = checks
             if not env.is_closed:
                 env._hold_statistics(False)
-                env.set_seed(secrets.randbits(32) if last_seed is None else last_seed)
-                env._last_seed = last_seed
+                _reseed(env, seeds)
     if faults:
         raise AssertionError(f"{type(env).__name__} fails check_env_specs:\n- " + "\n- ".join(faults)) from cause
+
+
+def _seeds(env: EnvBase, _: None = None) -> tuple[int | None, list[Any]]:
+    """Return the last seed of `env`, and those of the envs inside it, which their factories may have given."""
+    return env._last_seed, env._ask_inner(_seeds)
+
+
+def _reseed(env: EnvBase, seeds: tuple[int | None, list[Any]]) -> None:
+    own, inner = seeds
+    env.set_seed(secrets.randbits(32) if own is None else own)
+    env._last_seed = own
+    env._ask_inner(_reseed, inner)
 
 
 def _faults(env: EnvBase, steps: int, seed: int) -> Iterator[str]:
@@ -139,10 +152,7 @@ def _nested_mask_faults(env: EnvBase, layout: Layout, level: Level, seed: int) -
     name, ndim = public_key((*level.key, "_reset")), len(layout.batch_size)
     outputs = [key for key in layout.step_outputs if key[: len(level.key)] == level.key]
     # Transforms restart their own keys whatever the hook does.
-    inner = env
-    while "base_env" in vars(inner):
-        inner = vars(inner)["base_env"]
-    outputs = [key for key in outputs if key in inner._ledger.layout.step_outputs]
+    outputs = [key for key in outputs if key in layers(env)[-1]._ledger.layout.step_outputs]
     observed = [key for key in outputs if key in layout.observations]
     verdicts = set()
     for lead_in in _LEAD_INS:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-_MOST_TILES = 16
+MOST_TILES = 16
 
 
 def render_batch(
@@ -20,7 +20,7 @@ def render_batch(
         if len(place) != len(shape) or not all(-size <= at < size for at, size in zip(place, shape, strict=True)):
             raise IndexError(f"There is no env {index} in a batch of size {list(batch_size)}.")
         return _checked(render(int(np.ravel_multi_index(place, shape, mode="wrap")) if shape else 0))
-    frames = [_checked(render(flat)) for flat in range(min(count, _MOST_TILES))]
+    frames = [_checked(render(flat)) for flat in range(min(count, MOST_TILES))]
     columns = math.ceil(math.sqrt(len(frames)))
     height, width = (max(frame.shape[axis] for frame in frames) for axis in (0, 1))
     grid = np.zeros((math.ceil(len(frames) / columns) * height, columns * width, 3), np.uint8)

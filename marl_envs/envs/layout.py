@@ -10,6 +10,8 @@ from marl_envs.leaves import Key, Leaves, Nodes, owner, public_key
 from marl_envs.specs import Binary, EnvSpecs, Leaf
 
 Table = dict[Key, Leaf]
+LOST: Key = ("lost",)
+"""Marks a step that was lost with its worker."""
 
 
 class Layout:
@@ -56,6 +58,10 @@ class Layout:
     def passed_on(self, given: Leaves) -> Leaves:
         """Return what a runner or wrapper hands to the envs inside it: not its own outputs, unless they are inputs."""
         return {key: value for key, value in given.items() if key in self.inputs or key not in self.results}
+
+    def carried_inputs(self, inputs: Leaves, results: Leaves) -> Leaves:
+        """Return the inputs other than actions that go from a step into the reset after it."""
+        return {key: results.get(key, inputs[key]) for key in self.inputs if key not in self.actions}
 
     def outline(self) -> dict[str, str]:
         """Describe each leaf's shape and dtype: what must never change in a run."""

@@ -86,14 +86,14 @@ class Ledger:
         self.flags = settle(self.layout.levels, self.before, raised, self.flags)
         return self._publish(dict(result), result)
 
-    def reset(self, masks: Masks, outputs: Leaves) -> Leaves:
-        """Complete the outputs of a `_reset` hook. Envs with no mask set keep what they had."""
+    def reset(self, masks: Masks, outputs: Leaves, blame: Callable[[np.ndarray, int], str] = name_entry) -> Leaves:
+        """Complete the outputs of a `_reset` hook. Envs with no mask set keep what they had. `blame` names an env."""
         layout = self.layout
         for key, flag in self._to_host(outputs, layout.no_flags).items():
             ended = flag & masks[key[:-1]]
             if key[-1] != "is_init" and np.count_nonzero(ended):
                 raise RuntimeError(
-                    f"{public_key(key)!r} is True right after a reset of {name_entry(ended, len(layout.batch_size))}. "
+                    f"{public_key(key)!r} is True right after a reset of {blame(ended, len(layout.batch_size))}. "
                     "An episode needs at least one step: leave flags out of _reset, and set them in _step."
                 )
         touched = touched_envs(layout.levels, masks)

@@ -34,8 +34,7 @@ class Player:
         nodes: Nodes | None = None,
         policy_device: torch.device | None = None,
     ) -> None:
-        if policy is not None and not callable(policy):
-            raise TypeError(f"A policy must be callable, or None for random play; got {type(policy).__name__}.")
+        require_callable(policy)
         self.env, self.policy = env, policy
         self.layout = layout = env._ledger.layout
         self.nodes = with_next(fitted_nodes(nodes or {}, layout))
@@ -185,6 +184,11 @@ class Player:
                     declared[full] = torch.zeros(shape, dtype=leaves[full].dtype, device=device)
                     require_fit(full, declared[full], self.nodes)
         return declared
+
+
+def require_callable(policy: object) -> None:
+    if policy is not None and not callable(policy):
+        raise TypeError(f"A policy must be callable, or None for random play; got {type(policy).__name__}.")
 
 
 def _moved(leaves: Leaves, device: torch.device) -> Leaves:

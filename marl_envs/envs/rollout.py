@@ -33,12 +33,13 @@ def roll_out(
         require_memory(2 * size, f"A rollout of {max_steps:,} steps of {list(env.batch_size)} envs", env.device)
     player = Player(env, policy, start, nodes, _device_of(policy) if auto_cast_to_device else None)
     steps: list[Leaves] = []
+    dtypes = {key: spec.dtype for key, spec in ledger.layout.inputs.items()}
     for _ in range(max_steps):
         player.restart()
         now, after = player.step(reset=False)
         now = {key: torch.zeros_like(value) for key, value in player.memory.items()} | now
         step = now | {("next", *key): value for key, value in after.items()}
-        steps.append({key: value.to(env.device, copy=True) for key, value in step.items()})
+        steps.append({key: value.to(env.device, dtypes.get(key), copy=True) for key, value in step.items()})
         ended = break_when_any_done and env._ledger.flags["done",].any()
         if callback is not None:
             callback(env, nest(cloned(steps[-1]), player.nodes, env.device))

@@ -10,7 +10,7 @@ import torch
 from marl_envs.envs.layout import Layout, Table
 from marl_envs.envs.ledger import Ledger
 from marl_envs.envs.wrapper import Compound
-from marl_envs.episodes.levels import Respawn
+from marl_envs.episodes.levels import Respawn, name_entry
 from marl_envs.episodes.masks import Masks, touched_envs
 from marl_envs.leaves import Key, Leaves, to_host
 from marl_envs.saving import State
@@ -157,10 +157,17 @@ class Rows:
             for index in np.flatnonzero(touched).tolist():
                 self._progress[0] = self._first + index
                 self.envs[index]._reset_row(self._row(masks, index), **options)
-            return ledger.reset(masks, self._results(layout))
+            return ledger.reset(masks, self._results(layout), self._blame)
         except BaseException:
             ledger.fail(touched)
             raise
+
+    def _blame(self, marked: np.ndarray, batch_ndim: int) -> str:
+        """Name the first marked env by its place in the whole batch. The rules run once, after the last one's call."""
+        if not self._batched:
+            return name_entry(marked, batch_ndim)
+        self._progress[0] = self._first + int(np.argwhere(marked)[0, 0])
+        return f"env {self._progress[0]}"
 
     def _row(self, arrays: Arrays, index: int) -> Arrays:
         return {key: array[index, ...] for key, array in arrays.items()} if self._batched else dict(arrays)

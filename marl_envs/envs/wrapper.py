@@ -1,6 +1,6 @@
 """Envs that are made of other envs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,14 +28,16 @@ class Compound(EnvBase):
 class Wrapper(Compound):
     """Presents `base_env` with other specs: as they stand, on another device. Attributes are read through it."""
 
+    _may_look_ahead = True
+    """Whether `_inward` may run twice for one step."""
+
     def __init__(self, env: EnvBase, specs: EnvSpecs) -> None:
         super().__init__(specs.batch_size, specs.device, run_type_checks=env.run_type_checks)
         self.base_env = env
         self._declare_specs(specs)
         self._mend_transition = env._mend_transition
         self._hides_unlocked = env._hides_unlocked or not env.batch_locked
-        if not env.batch_locked:
-            env._rebatch(env.batch_size)
+        env._own_batch()
         self._base_current: Leaves | None = None
         self._depth: int = env._depth + 1 if isinstance(env, Wrapper) else 0
         self._last_seed = env._last_seed
@@ -47,6 +49,27 @@ class Wrapper(Compound):
         if name.startswith("_") or "base_env" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.base_env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        ours = name.startswith("_") or name in vars(self) or hasattr(type(self), name) or "base_env" not in vars(self)
+        # A user's subclass may mean to have an attribute of that name.
+        if not ours and type(self).__module__.startswith("marl_envs.") and hasattr(self.base_env, name):
+            raise AttributeError(
+                f"{name!r} belongs to the env inside, and setting it on this {type(self).__name__} would change "
+                "nothing there. Set it on env.base_env."
+            )
+        super().__setattr__(name, value)
+
+    def _is_choosy(self) -> bool:
+        return super()._is_choosy() or self.base_env._is_choosy()
+
+    def _vet_inputs(self, inputs: Leaves) -> None:
+        super()._vet_inputs(inputs)
+        if self._may_look_ahead and self.base_env._is_choosy():
+            self.base_env._vet_inputs(_moved(self._inward(inputs), self.base_env.device))
+
+    def _ask_inner(self, function: Callable[[EnvBase, Any], Any], arguments: Sequence[Any] | None = None) -> list[Any]:
+        return [function(self.base_env, arguments and arguments[0])]
 
     def _step_leaves(self, inputs: Leaves) -> Leaves:
         base, ledger = self.base_env, self._ledger
@@ -109,6 +132,11 @@ class Wrapper(Compound):
     def _load_state_dict(self, state: State) -> None:
         self.base_env._restore_whole(state["base"])
         self._base_current = self.base_env._ledger.current
+
+
+def layers(env: EnvBase) -> list[EnvBase]:
+    """Return `env` and the envs that it wraps, the innermost last."""
+    return [env, *layers(env.base_env)] if isinstance(env, Wrapper) else [env]
 
 
 def _moved(leaves: Leaves, device: torch.device) -> Leaves:

@@ -11,7 +11,7 @@ Key = tuple[str, ...]
 
 @torch.no_grad()
 def gae(
-    batch: TensorDictBase, group: str | Key | None = None, gamma: float = 0.99, lmbda: float = 0.95
+    batch: TensorDictBase, group: str | Key | None = None, *, gamma: float = 0.99, lmbda: float = 0.95
 ) -> TensorDictBase:
     """Write the `advantage` and `value_target` of one group, both `[*B, T, n, 1]`, into `batch` and return it.
 

@@ -53,7 +53,7 @@ class ValueNorm(nn.Module):
     mean: Tensor
     var: Tensor
 
-    def __init__(self, decay: float = 1.0, min_std: float = 1e-2, shape: Sequence[int] = ()) -> None:
+    def __init__(self, decay: float = 1.0, *, min_std: float = 1e-2, shape: Sequence[int] = ()) -> None:
         super().__init__()
         if not 0 <= decay <= 1 or not min_std > 0:
             raise ValueError(f"Expected 0 <= decay <= 1 and min_std > 0, got decay={decay} and min_std={min_std}.")

@@ -65,6 +65,9 @@ class Runner(Compound):
         self._require_open()
         self._each(copies.set_attr, {index: (name, copy.deepcopy(value)) for index in range(self.batch_size[0])})
 
+    def _ask_inner(self, function: Callable[[EnvBase, Any], Any], arguments: Sequence[Any] | None = None) -> list[Any]:
+        return self._all(function, None) if arguments is None else self._each(function, dict(enumerate(arguments)))
+
     def _all(self, function: Callable[[EnvBase, Any], Any], argument: Any) -> list[Any]:
         self._require_open()
         return self._each(function, dict.fromkeys(range(self.batch_size[0]), argument))

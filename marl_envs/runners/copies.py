@@ -49,8 +49,7 @@ def built(factory: Factory) -> EnvBase:
     env = factory()
     if not isinstance(env, EnvBase):
         raise TypeError(f"The factory returned {type(env).__name__}, not an EnvBase. Wrap a simulator in its adapter.")
-    if not env.batch_locked:
-        env._rebatch(env.batch_size)
+    env._own_batch()
     return env
 
 

@@ -2,11 +2,10 @@
 
 import torch
 
-from marl_envs.envs.layout import Layout
+from marl_envs.envs.layout import LOST, Layout
 from marl_envs.leaves import Key, Leaves, where
 from marl_envs.specs import Binary, Leaf
 
-LOST: Key = ("lost",)
 _ROOT_MASK: Key = ("mask",)
 
 

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from marl_envs.envs import EnvBase
-from marl_envs.envs.layout import Layout
+from marl_envs.envs.layout import LOST, Layout
 from marl_envs.envs.rows import Arrays
 from marl_envs.episodes.levels import name_entry
 from marl_envs.episodes.masks import Masks, touched_envs
 from marl_envs.leaves import Key, Leaves, to_device, where
 from marl_envs.runners import copies, exchange
 from marl_envs.runners.base import Runner
-from marl_envs.runners.lost import LOST, added_observations, usual_value, void_lost_steps
+from marl_envs.runners.lost import added_observations, usual_value, void_lost_steps
 from marl_envs.runners.shard import Report, Shard, rebuilt
 from marl_envs.saving import State
 from marl_envs.seeds import copy_seed
@@ -120,6 +120,9 @@ class ParallelEnv(Runner):
     def __getstate__(self) -> NoReturn:
         raise TypeError("A ParallelEnv owns processes and cannot be copied. Use state_dict(), or a factory.")
 
+    def _is_choosy(self) -> bool:
+        return self._choosy
+
     def _check_inputs(self, inputs: Leaves) -> None:
         if self._choosy:  # A round trip of its own, as no worker may step before all have agreed.
             self._pool.settle()
@@ -134,7 +137,7 @@ class ParallelEnv(Runner):
         results, stepped = self._advance("step_and_reset", inputs)
         if (masks := ledger.due()) is None:
             return results, ledger.current
-        extra = {key: results.get(key, inputs[key]) for key in self._inner.inputs if key not in self._inner.actions}
+        extra = self._inner.carried_inputs(inputs, results)
         return results, self._reset_copies(masks, extra, {}, finished=stepped)
 
     def _advance(self, command: str, inputs: Leaves) -> tuple[Leaves, Collection[int]]:

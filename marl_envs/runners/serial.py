@@ -9,6 +9,7 @@ import torch
 
 from marl_envs.envs import EnvBase, RowEnv
 from marl_envs.envs.rows import Allocate, Rows
+from marl_envs.envs.wrapper import layers
 from marl_envs.episodes.masks import Masks, touched_envs
 from marl_envs.leaves import Leaves
 from marl_envs.runners import copies
@@ -46,13 +47,13 @@ class SerialEnv(Runner):
                     self._envs.append(copies.built(each))
                     if index == 0:
                         copies.require_room(self._envs[0], n)
-            _refuse_shared(self._envs)
+            _refuse_shared(self._envs, self._first_index)
             super().__init__([copies.profile(env) for env in self._envs], run_type_checks, self._first_index)
         except BaseException:
             self._close()
             raise
         self._mend_transition = self._envs[0]._mend_transition
-        self._choosy = [index for index, env in enumerate(self._envs) if _checks_inputs(env)]
+        self._choosy = [index for index, env in enumerate(self._envs) if env._is_choosy()]
         self._rows: Rows | None = None
         self._use_rows()
 
@@ -62,10 +63,13 @@ class SerialEnv(Runner):
             envs = cast(list[RowEnv], self._envs)
             self._rows = Rows(envs, self._ledger.layout, allocate, self._progress, self._first_index)
 
+    def _is_choosy(self) -> bool:
+        return bool(self._choosy)
+
     def _check_inputs(self, inputs: Leaves) -> None:
         if self._choosy:
             rows = {index: {key: value[index] for key, value in inputs.items()} for index in self._choosy}
-            self._each(lambda env, row: env._check_inputs(row), rows)
+            self._each(lambda env, row: env._vet_inputs(row), rows)
 
     def _step_leaves(self, inputs: Leaves) -> Leaves:
         ledger = self._ledger
@@ -126,21 +130,14 @@ class SerialEnv(Runner):
         error.add_note(f"Raised in env {self._progress[0]} of the batch.")
 
 
-def _checks_inputs(env: EnvBase) -> bool:
-    """Say whether `env` has that hook. One that only sometimes needs it sets it on the instance."""
-    return getattr(env._check_inputs, "__func__", None) is not EnvBase._check_inputs
-
-
 def _stacked(results: Sequence[Leaves]) -> Leaves:
     return {key: torch.stack([result[key] for result in results]) for key in results[0]}
 
 
-def _refuse_shared(envs: Sequence[EnvBase]) -> None:
+def _refuse_shared(envs: Sequence[EnvBase], first_index: int) -> None:
     owners: dict[int, int] = {}
-    for index, env in enumerate(envs):
-        while "base_env" in vars(env):
-            env = vars(env)["base_env"]
-        simulator = getattr(env, "unwrapped", env)
+    for index, env in enumerate(envs, first_index):
+        simulator = getattr(inner := layers(env)[-1], "unwrapped", inner)
         if owners.setdefault(id(simulator), index) != index:
             raise ValueError(
                 f"Envs {owners[id(simulator)]} and {index} share one {type(simulator).__name__} object. "

@@ -1,7 +1,6 @@
 """What a worker of `ParallelEnv` holds: a serial runner over its share of the copies."""
 
 import copy
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +18,6 @@ from marl_envs.runners.serial import SerialEnv
 from marl_envs.saving import State
 from marl_envs.specs import EnvSpecs
 from marl_envs.workers import SharedTensors, heartbeat, progress
-
-_ROW_IN_ERROR = re.compile(r"(?<=right after a reset of env )\d+")
 
 
 @dataclass(frozen=True)
@@ -44,14 +41,6 @@ class _Copies(SerialEnv):
         if allocate is not None:  # Wait for the shared memory, and for word that the whole batch takes the row path.
             super()._use_rows(allocate)
 
-    def _name_the_copy(self, error: BaseException) -> None:
-        # On the row path the episode rules run once, after the last copy, and count our rows from zero.
-        on_rows = vars(self).get("_rows") is not None  # Not yet set while the factories run.
-        if on_rows and type(error) is RuntimeError and (row := _ROW_IN_ERROR.search(str(error))):
-            self._progress[0] = index = self._first_index + int(row[0])
-            error.args = (_ROW_IN_ERROR.sub(str(index), str(error)),)
-        super()._name_the_copy(error)
-
 
 class Shard:
     """Copies `first_index` onwards. The parent calls these methods; those without arguments involve no pickle."""
@@ -64,9 +53,7 @@ class Shard:
     def report(self) -> Report:
         envs = self._env._envs
         rows = all(isinstance(env, RowEnv) for env in envs)
-        # A runner always has the hook, but uses it only if one of its own copies does.
-        choosy = any(getattr(envs[index], "_choosy", True) for index in self._env._choosy)
-        return Report([*map(copies.profile, envs)], rows, choosy, self._env._mend_transition)
+        return Report([*map(copies.profile, envs)], rows, self._env._is_choosy(), self._env._mend_transition)
 
     def attach(self, shared: SharedTensors, rows: bool) -> None:
         """Take the shared memory. On the row path the envs write their observations straight into it."""

@@ -1,6 +1,8 @@
 """The base class of transforms."""
 
 import inspect
+import operator
+from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -9,6 +11,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marl_envs.envs.mdp import same_value
 from marl_envs.leaves import Key, NestedKey, as_key, owner, to_device
 from marl_envs.saving import State, plain_copy
 from marl_envs.specs import EnvSpecs, Spec
@@ -66,12 +69,19 @@ class Transform:
         return copied
 
     def load_state_dict(self, state: State) -> None:
-        """Restore a `state_dict()`; its tensors come on the CPU."""
+        """Restore a `state_dict()`; its tensors come on the CPU.
+
+        What the transform may share with its user stays shared: a value that is right already is kept, and an
+        attribute that is a list, a dict or a parameter is refilled.
+        """
         old = self.__attributes()
         for name in old.keys() - state.keys():
             delattr(self, name)
-        for name, value in state.items():
-            setattr(self, name, _placed(value, old.get(name), self._given_specs.device))
+        holders = Counter(map(id, old.values()))
+        for name, saved in state.items():
+            value, kept = _placed(saved, old.get(name), self._given_specs.device), old.get(name)
+            if name not in old or (value is not kept and not (holders[id(kept)] == 1 and _refilled(kept, value))):
+                setattr(self, name, value)
 
     def __repr__(self) -> str:
         """Name the transform and its settings: the arguments of `__init__` that it keeps under their own names."""
@@ -120,7 +130,10 @@ class Transform:
 
     @cached_property
     def _scene(self) -> Scene:
-        raise RuntimeError(f"This {type(self).__name__} serves no env yet: that is so only after `setup`.")
+        raise RuntimeError(
+            f"This {type(self).__name__} serves no env yet. `rng`, `learning`, `present` and `fresh` work in the "
+            "hooks that follow `setup`."
+        )
 
     def _runner_caveat(self) -> str | None:
         """Say why copies of this transform inside a runner would differ from one outside it, if they would."""
@@ -142,14 +155,36 @@ def _is_fixed(value: Any) -> bool:
 
 
 def _placed(value: Any, old: Any, device: torch.device) -> Any:
+    """Return a copy of `value` that is where `old` is, with each part of `old` that equals its own."""
     if isinstance(value, Tensor):
-        return value.to(old.device if isinstance(old, Tensor) else device, copy=True)
+        if not isinstance(old, Tensor):
+            return value.to(device, copy=True)
+        return old if old.dtype == value.dtype and same_value(old, value) else value.to(old.device, copy=True)
     if isinstance(value, dict):
         olds = old if isinstance(old, dict) else {}
-        return {key: _placed(item, olds.get(key), device) for key, item in value.items()}
+        parts = {key: _placed(item, olds.get(key), device) for key, item in value.items()}
+        same = olds is old and list(parts) == list(old) and all(parts[key] is old[key] for key in old)
+        return old if same else parts
     if type(value) in (list, tuple):
-        return type(value)(_placed(item, None, device) for item in value)
-    return value
+        alike = type(old) is type(value) and len(old) == len(value)
+        items = [_placed(item, old[index] if alike else None, device) for index, item in enumerate(value)]
+        return old if alike and all(map(operator.is_, items, old)) else type(value)(items)
+    return old if type(old) is type(value) and old == value else value
+
+
+def _refilled(old: Any, value: Any) -> bool:
+    """Write `value` into `old`, if that is a container or a parameter. Other tensors may be a step's results."""
+    if isinstance(old, list) and isinstance(value, list):
+        old[:] = value
+    elif isinstance(old, dict) and isinstance(value, dict):
+        old.clear()
+        for key, item in value.items():
+            old[key] = item
+    elif isinstance(old, torch.nn.Parameter) and isinstance(value, Tensor) and old.shape == value.shape:
+        old.detach().copy_(value)
+    else:
+        return False
+    return True
 
 
 def _shown(value: Any) -> str:

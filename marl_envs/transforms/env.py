@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from marl_envs.envs import EnvBase
-from marl_envs.envs.layout import Layout
+from marl_envs.envs.layout import LOST, Layout
 from marl_envs.envs.mdp import starting
 from marl_envs.envs.wrapper import Wrapper
 from marl_envs.episodes.ends import Flags, brought_back, restarted
@@ -26,6 +26,8 @@ class TransformedEnv(Wrapper):
     >>> env.rollout(100)["next", "step_count"][-1]
     tensor([5])
     """
+
+    transforms: tuple[Transform, ...] = ()
 
     def __init__(self, env: EnvBase, *transforms: Transform) -> None:
         if not isinstance(env, EnvBase):
@@ -57,6 +59,7 @@ class TransformedEnv(Wrapper):
             for transform, before, after in zip(transforms, layouts, layouts[1:], strict=False)
         ]
         self._acting = [stage for stage in reversed(self._stages) if stage.acts]
+        self._may_look_ahead = all(stage.flat for stage in self._acting)  # A user's `on_action` may have state.
         for transform in transforms:
             transform._scene = self._scene
 
@@ -81,7 +84,7 @@ class TransformedEnv(Wrapper):
         before = ledger.flags if comebacks is None else brought_back(layout.levels, ledger.flags, comebacks)
         results, flags = self._with_own_ends(results, before, inner.before)
         self._scene.step(ledger.current, results, before, comebacks)
-        if self._mend_transition is not None and (lost := results.get(("lost",))) is not None:
+        if self._mend_transition is not None and (lost := results.get(LOST)) is not None:
             self._scene.discount(to_host(lost))
         for stage in self._stages:
             if comebacks is not None:

@@ -1,13 +1,13 @@
 """Transforms that show a policy or a critic more: the past, who it is, and what everyone sees."""
 
 import itertools
-import operator
 from collections.abc import Callable
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marl_envs.counts import checked_count
 from marl_envs.leaves import Key, public_key
 from marl_envs.specs import Binary, Bounded, Categorical, EnvSpecs, Leaf, MultiCategorical, OneHot, Unbounded
 from marl_envs.specs.base import compact
@@ -34,9 +34,7 @@ class FrameStack(Transform):
     _flat = True
 
     def __init__(self, size: int, keys: Keys = None, *, concat: bool = False) -> None:
-        if not hasattr(size, "__index__") or operator.index(size) < 1:
-            raise ValueError(f"size must be an integer of at least 1, got {size!r}.")
-        self.size, self.keys, self.concat = operator.index(size), listed(keys), bool(concat)
+        self.size, self.keys, self.concat = checked_count("size", size, 1), listed(keys), bool(concat)
 
     def setup(self, specs: EnvSpecs) -> None:
         self._frames: dict[Key, list[Tensor]] = {}

@@ -29,7 +29,7 @@ class Stage:
     def __init__(self, transform: Transform, layout: Layout, nodes: Nodes) -> None:
         self.transform, self._layout, self._nodes = transform, layout, nodes | layout.nodes
         kind = type(transform)
-        self._flat = vars(kind).get("_flat", False)
+        self.flat = vars(kind).get("_flat", False)
         self._hooks = {
             event: [name for name in names if getattr(kind, name) is not getattr(Transform, name)]
             for event, names in (
@@ -53,7 +53,7 @@ class Stage:
             return given, flags
         leaves = self._checked(self._run("step", given), self._layout.observations | self._layout.rewards, check)
         raised = self._raised(leaves, given, flags)
-        if raised or not self._flat:
+        if raised or not self.flat:
             leaves, flags = completed(self._layout, leaves, before, flags, raised)
         self._note(leaves, given)
         return leaves, flags
@@ -73,7 +73,7 @@ class Stage:
         for key in self._outputs:
             if kept is not None and key in leaves and leaves[key] is not given.get(key):
                 leaves[key] = where(kept, self._shown[key] if self._shown else leaves[key].new_zeros(()), leaves[key])
-        if not self._flat:
+        if not self.flat:
             leaves = completed(self._layout, leaves, flags, flags, {})[0]
         self._note(leaves, given)
         return leaves
@@ -91,7 +91,7 @@ class Stage:
         self._shown = {key: value.to(self._layout.device) for key, value in state["shown"].items()}
 
     def _run(self, event: str, given: Leaves, masks: dict[Key, Tensor] | None = None) -> Leaves:
-        data: Any = dict(given) if self._flat else nest(cloned(given), self._nodes, self._layout.device)
+        data: Any = dict(given) if self.flat else nest(cloned(given), self._nodes, self._layout.device)
         for name in self._hooks[event]:
             result = getattr(self.transform, name)(data, *([masks] if name == "on_reset" else []))
             if result is not None:
@@ -101,10 +101,10 @@ class Stage:
                         f"got {type(result).__name__}."
                     )
                 data = result
-        return data if self._flat else cloned(flatten(data))
+        return data if self.flat else cloned(flatten(data))
 
     def _checked(self, leaves: Leaves, required: Table, check: bool) -> Leaves:
-        if self._flat:
+        if self.flat:
             return leaves
         try:
             return checked_outputs(self._layout, leaves, required, type(self.transform).__name__, check)
@@ -127,7 +127,7 @@ class Stage:
         return raised
 
     def _note(self, leaves: Leaves, given: Leaves) -> None:
-        self._shown = {key: leaves[key] for key in self._outputs if not self._flat or leaves[key] is not given.get(key)}
+        self._shown = {key: leaves[key] for key in self._outputs if not self.flat or leaves[key] is not given.get(key)}
 
 
 def completed(layout: Layout, leaves: Leaves, before: Flags, flags: Flags, raised: Flags) -> tuple[Leaves, Flags]:

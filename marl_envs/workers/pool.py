@@ -17,7 +17,7 @@ from marl_envs.workers.worker import Worker, listen
 
 DEFAULT_TIMEOUT = 120.0
 START_TIMEOUT = 600.0
-# A worker is given up when it has been lost more often than this within `_RESTART_WINDOW`, not counting its hangs.
+# A worker is given up when it has been lost more often than this within `_RESTART_WINDOW` plus that many timeouts.
 MAX_RESTARTS = 5
 _RESTART_WINDOW = 600.0
 _CLOSE_GRACE = 2.0
@@ -177,7 +177,7 @@ class WorkerPool:
         """Replace a lost worker with a new one, built by `builder` (by default its last), and wait until it is built.
 
         A `RuntimeWarning` gives the fault and its `consequence`, a sentence. Raises `WorkerError` instead once this
-        worker has been lost more than `MAX_RESTARTS` times in ten minutes.
+        worker has been lost more than `MAX_RESTARTS` times in ten minutes plus as many timeouts.
         """
         if self.closed:
             raise WorkerError("The workers have been closed.")
@@ -194,7 +194,7 @@ class WorkerPool:
                 ) from old.fault
             warnings.warn(  # The process id also keeps Python from hiding a later one as a repeat.
                 f"{old.fault} Its process, {old.process.pid}, is being restarted ({len(losses)} of at most "
-                f"{MAX_RESTARTS} times in ten minutes). {consequence}",
+                f"{MAX_RESTARTS} times in {window / 60:.0f} minutes). {consequence}",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -192,3 +192,14 @@ def test_an_episode_that_is_lost_with_its_worker_is_played_again(tmp_path):
     env = me.ParallelEnv(1, lambda: Unreliable("die", 7, tmp_path / "flag"), restart=True)
     with env, pytest.warns(RuntimeWarning, match="being restarted"):
         assert me.evaluate(env, None, 6)["length"].tolist() == [5] * 6
+
+
+def test_statistics_stand_still_in_an_env_that_is_built_for_the_evaluation():
+    seen = set()
+
+    class Watcher(me.Transform):
+        def on_step(self, td):
+            seen.add(self.learning)
+
+    me.evaluate(lambda: me.TransformedEnv(Arena(), Watcher()), episodes=1)
+    assert seen == {False}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import marl_envs as me
-from tests.scripted import Arena
+from tests.scripted import Arena, assert_same
 
 
 class OutOfRange(Arena):
@@ -79,3 +79,21 @@ def test_a_sound_env_with_noisy_steps_passes_and_gets_its_seed_back(batch):
     start = env.reset(seed=7)["agents", "observation"]
     me.check_env_specs(env)
     assert torch.equal(env.reset()["agents", "observation"], start)
+
+
+def seeded(env, seed, **how):
+    env.set_seed(seed, **how)
+    return env
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: seeded(me.SerialEnv(2, lambda: Arena(noise=1.0)), 3, static_seed=True),
+        lambda: me.TransformedEnv(me.SerialEnv(2, [lambda s=s: seeded(Arena(noise=1.0), s) for s in (5, 6)])),
+    ],
+    ids=["static", "by the factories"],
+)
+def test_the_copies_of_a_runner_get_their_own_seeds_back(build):
+    me.check_env_specs(checked := build(), steps=3)
+    assert_same(checked.reset(), build().reset())

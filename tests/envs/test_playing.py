@@ -108,3 +108,11 @@ def test_an_unbatched_policy_spec_keeps_its_axes_when_a_size_equals_the_batch():
     policy.out_keys = [("agents", "action"), ("next", "hidden")]
     policy.spec = me.Composite(dict(zip(policy.out_keys, [me.Categorical(3, (2,)), me.Unbounded((2,))], strict=True)))
     assert Arena((2,)).rollout(3, policy)["hidden"].shape == (2, 3, 2)
+
+
+def test_a_rollout_stores_actions_in_their_specs_dtype_as_a_collector_does():
+    def policy(td):
+        return td.set(("agents", "action"), torch.zeros(td["agents"].shape, dtype=torch.int32))
+
+    batch = next(me.Collector(Arena(), policy, frames_per_batch=2))
+    assert Arena().rollout(2, policy)["agents", "action"].dtype == batch["agents", "action"].dtype == torch.int64

@@ -3,6 +3,7 @@ import torch
 from tensordict import TensorDict
 
 import marl_envs as me
+from marl_envs_adapters import PettingZooEnv
 from tests.scripted import Arena, RowArena, assert_same
 
 
@@ -98,3 +99,29 @@ def test_call_does_not_move_the_copies_behind_the_runners_back():
     with pytest.raises(ValueError, match=r"runner's own reset\(\)"):
         env.call("reset")
     assert env.rand_step()["next", "agents", "observation"].eq(2).all()
+
+
+@pytest.mark.parametrize("runner", [me.SerialEnv, lambda n, factory: me.ParallelEnv(n, factory, 2)])
+def test_a_refusal_from_under_transforms_leaves_every_copy_unstepped(runner):
+    def build():
+        game = PettingZooEnv("mpe/simple_speaker_listener", pad=True)
+        return me.TransformedEnv(me.TransformedEnv(game, me.ClipAction()), me.StepCounter())
+
+    with runner(2, build) as env:
+        td = env.reset(seed=0)
+        td["agents", "action"] = torch.tensor([[0, 0], [4, 0]])
+        with pytest.raises(ValueError, match="padding"):
+            env.step(td)
+        td["agents", "action"] = torch.zeros(2, 2, dtype=torch.int64)
+        assert env.step(td)["next", "step_count"].flatten().tolist() == [1, 1]
+
+
+def test_a_flag_set_by_a_reset_names_its_env_and_not_the_last_one():
+    class Stillborn(RowArena):
+        def _reset_row(self, masks):
+            self.outputs["truncated",][...] = self.limit == 1
+
+    env = me.SerialEnv(3, [lambda limit=limit: Stillborn(limit=limit) for limit in range(3)])
+    with pytest.raises(RuntimeError, match=r"right after a reset of env 1\.") as caught:
+        env.reset()
+    assert caught.value.__notes__ == ["Raised in env 1 of the batch."]

@@ -188,3 +188,42 @@ def test_a_transform_serves_one_env():
         me.TransformedEnv(Arena(), me.RewardSum)
     with pytest.raises(RuntimeError, match="serves no env yet"):
         me.ObservationNorm().statistics()
+
+
+def test_a_transform_goes_on_sharing_objects_with_its_user_after_an_evaluation():
+    class Shaped(me.Transform):
+        def __init__(self, weight, settings, log):
+            self.weight, self.settings, self.log = weight, settings, log
+
+        def on_step(self, td):
+            self.log.append(1)
+            td[REWARD] = torch.ones_like(td[REWARD]) * self.weight + self.settings["bonus"]
+
+    weight, settings, log = torch.ones(()), {"bonus": 0}, []
+    env = me.TransformedEnv(Arena(), Shaped(weight, settings, log))
+    me.evaluate(env, episodes=1)
+    weight.fill_(3)
+    settings["bonus"] = 4
+    assert env.rollout(1)["next", *REWARD].unique().tolist() == [7]
+    assert log == [1]
+
+
+def test_loading_refills_a_parameter_and_parts_attributes_that_began_as_one():
+    class Holder(me.Transform):
+        def __init__(self, gain):
+            self.weight = torch.nn.Parameter(torch.tensor(gain))
+            self.first = self.second = []
+
+    saved, loaded = Holder(2.0), Holder(1.0)
+    saved.first, saved.second, parameter = [1], [2], loaded.weight
+    me.TransformedEnv(Arena(), loaded).load_state_dict(me.TransformedEnv(Arena(), saved).state_dict())
+    assert loaded.weight is parameter
+    assert (parameter.item(), loaded.first, loaded.second) == (2, [1], [2])
+
+
+def test_an_attribute_of_the_env_inside_cannot_be_hidden_by_a_write():
+    env = me.TransformedEnv(me.TransformedEnv(Arena(), me.RewardSum()), me.StepCounter())
+    with pytest.raises(AttributeError, match=r"'limit' belongs to the env inside.*env\.base_env"):
+        env.limit = 2
+    env.note = "mine"
+    assert env.note == "mine"

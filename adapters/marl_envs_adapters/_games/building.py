@@ -1,4 +1,4 @@
-"""Building a game by name: explaining a wrong keyword, and describing the game for a saved state."""
+"""Building a game by name: explaining a wrong keyword, and describing a built game for a saved state."""
 
 import inspect
 import re
@@ -7,11 +7,7 @@ from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
-
-from marl_envs_adapters._naming import unknown_name
-
-_INCIDENTAL = ("render_mode", "seed")
+from marl_envs_adapters._naming import describe_named, unknown_name
 
 
 def is_installed(module: str) -> bool:
@@ -47,32 +43,9 @@ def _parameters(function: Any) -> list[str]:
     return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
-def describe_named(name: str, options: Mapping[str, Any]) -> str:
-    """Describe a game made by name, alike in every process.
-
-    >>> describe_named("mpe/simple-v3", {"max_cycles": 5, "render_mode": "human", "hook": len})
-    'mpe/simple-v3(hook=builtin_function_or_method, max_cycles=5)'
-    """
-    listed = ", ".join(f"{key}={_text(options[key])}" for key in sorted(options) if key not in _INCIDENTAL)
-    return f"{name}({listed})"
-
-
 def describe_instance(game: object) -> str:
     """Describe a built game by its class and the numbers that it keeps under its constructor's parameter names."""
     kept = {name: vars(game).get(name) for name in _parameters(type(game))} if hasattr(game, "__dict__") else {}
     numbers = {name: value for name, value in kept.items() if isinstance(value, int | float)}
     title = (getattr(game, "metadata", None) or {}).get("name") or type(game).__name__
     return describe_named(title, numbers)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, np.ndarray | np.generic):
-        return _text(value.tolist())
-    if isinstance(value, dict):
-        return "{" + ", ".join(sorted(f"{_text(key)}: {_text(part)}" for key, part in value.items())) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_text, value)) + "]"
-    if isinstance(value, set | frozenset):
-        return _text(sorted(map(_text, value)))
-    text = repr(value)
-    return type(value).__name__ if ("0x" in text and not isinstance(value, str)) or callable(value) else text

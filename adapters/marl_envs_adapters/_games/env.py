@@ -14,7 +14,7 @@ from marl_envs_adapters._forwarding import Forwarding
 from marl_envs_adapters._games.crowd import Crowd
 from marl_envs_adapters._games.episode import RECORD_LIMIT, Episode, episode_seed
 from marl_envs_adapters._games.generators import PrivateGenerators, names_global_generator
-from marl_envs_adapters._games.info import LeftOut, declared_info, info_writer
+from marl_envs_adapters._games.info import LeftOut, info_writer
 from marl_envs_adapters._games.layout import Layout, read_roles
 from marl_envs_adapters._games.padding import PaddingCheck
 from marl_envs_adapters._games.play import Cast, Play
@@ -22,6 +22,7 @@ from marl_envs_adapters._games.quirks import close_game, hides_its_generator
 from marl_envs_adapters._games.seats import Seat
 from marl_envs_adapters._games.starts import Starter
 from marl_envs_adapters._games.state import state_space, state_writer
+from marl_envs_adapters._info import declared_info
 
 _WATCHED_STEPS = 2
 """Standing in for the global generators costs more than a small game's step, so it goes on only if they are used."""

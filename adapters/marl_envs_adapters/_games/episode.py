@@ -63,9 +63,8 @@ class Episode:
 
     @classmethod
     def loaded(cls, state: dict[str, Any]) -> Self:
-        inherited = _unpacked(state["inherited"]) if "inherited" in state else None
         actions = bytearray(state["actions"].cpu().numpy().tobytes())
-        return cls(state["seed"], _unpacked(state["options"]), inherited, actions)
+        return cls(state["seed"], _unpacked(state["options"]), _unpacked(state["inherited"]), actions)
 
 
 def _packed(value: Any) -> tuple[str, Any]:

@@ -6,33 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 
 import marl_envs as me
 from marl_envs_adapters._games.spaces import Key, flattened, torch_dtype
 from marl_envs_adapters._games.values import Writer, array_writer
-
-Declared = dict[Key, Any]
-"""The spec of one agent's value under each key, or None for a key to leave out."""
-
-
-def declared_info(info_spec: Any, key: Key = ()) -> Declared:
-    """Flatten the user's `info_spec`: a dict or Composite of specs, with None for a key to leave out."""
-    if not isinstance(info_spec, Mapping | me.Composite):
-        raise TypeError(f"info_spec must be a dict from info keys to specs, got {info_spec!r}.")
-    declared: Declared = {}
-    for name, spec in info_spec.items():
-        path = (*key, *map(str, name if isinstance(name, tuple) else (name,)))
-        if isinstance(spec, Mapping | me.Composite):
-            declared |= declared_info(spec, path)
-        elif spec is None or (isinstance(getattr(spec, "dtype", None), torch.dtype) and hasattr(spec, "is_in")):
-            declared[path] = spec
-        else:
-            raise TypeError(
-                f"info_spec[{name!r}] must be the spec of one agent's value, such as me.Unbounded((), torch.int64), "
-                f"or None to leave the key out. Got {spec!r}."
-            )
-    return declared
+from marl_envs_adapters._info import Declared, is_under
 
 
 def info_specs(samples: Iterable[Mapping[Any, Any]], declared: Declared) -> dict[Key, Any]:
@@ -44,7 +22,7 @@ def info_specs(samples: Iterable[Mapping[Any, Any]], declared: Declared) -> dict
     specs = {}
     for key, found in arrays.items():
         numeric = [array for array in found if array is not None]
-        if len({array.shape for array in numeric}) == 1 and not _is_under(key, declared):
+        if len({array.shape for array in numeric}) == 1 and not is_under(key, declared):
             dtype = torch_dtype(np.result_type(*{array.dtype for array in numeric}))
             specs[key] = me.Unbounded(numeric[0].shape, dtype)
     return specs | {key: spec for key, spec in declared.items() if spec is not None}
@@ -56,10 +34,6 @@ def _numeric(value: Any) -> np.ndarray | None:
     except (ValueError, TypeError, RuntimeError):
         return None
     return array if array.dtype.kind in "biuf" and array.size and array.dtype.itemsize <= 8 else None
-
-
-def _is_under(key: Key, nodes: Any) -> bool:
-    return any(key[:depth] in nodes for depth in range(1, len(key) + 1))
 
 
 class LeftOut:
@@ -79,7 +53,7 @@ class LeftOut:
     def note(self, key: Key, value: Any, misfit: str | None = None) -> None:
         if key not in self._seen:
             self._seen.add(key)
-            if not _is_under(key, self._unwanted):
+            if not is_under(key, self._unwanted):
                 late = "it is not numeric" if _numeric(value) is None else "the first reset did not show its shape"
                 self.reasons[key] = f"{misfit}, so it reads 0 there" if misfit else late
 

@@ -9,9 +9,10 @@ import numpy as np
 
 import marl_envs as me
 from marl_envs_adapters._games.action_masks import describes, mask_shape
-from marl_envs_adapters._games.info import Declared, info_specs
+from marl_envs_adapters._games.info import info_specs
 from marl_envs_adapters._games.spaces import Field, Key, Tree, envelope, fields, group_spec, lowest, parse
 from marl_envs_adapters._groups import group_agents
+from marl_envs_adapters._info import Declared
 
 MASK = "action_mask"
 COMMON = "common"

@@ -56,7 +56,7 @@ class ReplayedEnv(GameEnv):
                 "build it with reseed=True before saving."
             )
         self._first_seed, self._episodes, self._watched_steps = state["seed"], state["episodes"], state["watched_steps"]
-        self._reseed = state.get("reseed", True)
+        self._reseed = state["reseed"]
         self._isolated = self._generators.used or self._watched_steps > 0
 
     def _checksums(self) -> dict[str, int]:

@@ -40,7 +40,7 @@ class Seat:
         self._views = [view(path) for path in group.observation_specs]
 
         role = group.roles[agent]
-        self.action = reader(role.action, group.actions, view, ("action",), describe("action"))
+        self.action = reader(role.action, view, ("action",))
         write_mask = None
         if group.has_action_mask:
             masks = {path: view((MASK, *path[1:])) for path in group.actions}

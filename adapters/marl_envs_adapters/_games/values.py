@@ -87,10 +87,10 @@ def joined(parts: list[tuple[Any, Writer]], what: str) -> Writer:
     return write
 
 
-def reader(tree: Tree, group: dict[Key, Field], views: Views, key: Key, what: str) -> Callable[[], Any]:
-    """Return a function that gives the action under `key` as the game takes it. `group` has the padded fields."""
+def reader(tree: Tree, views: Views, key: Key) -> Callable[[], Any]:
+    """Return a function that gives the action under `key` as the game takes it."""
     if not isinstance(tree, Field):
-        parts = {name: reader(part, group, views, (*key, str(name)), what) for name, part in branches(tree)}
+        parts = {name: reader(part, views, (*key, str(name))) for name, part in branches(tree)}
         if isinstance(tree, dict):
             return lambda: {name: read() for name, read in parts.items()}
         return lambda: tuple(read() for read in parts.values())
@@ -98,16 +98,6 @@ def reader(tree: Tree, group: dict[Key, Field], views: Views, key: Key, what: st
     view = views(key)[corner(tree.shape)]
     if not tree.is_choice:
         return view.copy if view.dtype == tree.dtype else lambda: view.astype(tree.dtype)
-    counts, shifted = tree.counts, tree.low.any()
-    padded = not np.array_equal(counts, group[key].counts[corner(tree.shape)])
-    if not (padded or shifted):
+    if not tree.low.any():
         return view.item if tree.kind == "Discrete" else lambda: view.astype(tree.dtype)
-
-    def read_choice() -> Any:
-        if padded and (view >= counts).any():
-            raise ValueError(
-                f"{what} is {view.tolist()}, which is padding: its own space is {tree}. Follow `action_mask`."
-            )
-        return int(view + tree.low) if tree.kind == "Discrete" else (view + tree.low).astype(tree.dtype)
-
-    return read_choice
+    return lambda: int(view + tree.low) if tree.kind == "Discrete" else (view + tree.low).astype(tree.dtype)

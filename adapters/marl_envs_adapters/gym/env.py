@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from marl_envs_adapters._games.building import describe_instance, describe_named, refuse_options
+from marl_envs_adapters._games.building import describe_instance, refuse_options
 from marl_envs_adapters._games.generators import global_generators_kept
 from marl_envs_adapters._games.parallel import ParallelPlay
 from marl_envs_adapters._games.replay import ReplayedEnv
+from marl_envs_adapters._naming import describe_named
 from marl_envs_adapters.gym import names
 from marl_envs_adapters.gym.interface import ManyAgents, OneAgent, is_multi_agent
 

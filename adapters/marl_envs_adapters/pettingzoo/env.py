@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from marl_envs_adapters._games.building import describe_instance, describe_named, refuse_options
+from marl_envs_adapters._games.building import describe_instance, refuse_options
 from marl_envs_adapters._games.generators import global_generators_kept
 from marl_envs_adapters._games.quirks import sees_nothing
 from marl_envs_adapters._games.replay import ReplayedEnv
+from marl_envs_adapters._naming import describe_named
 from marl_envs_adapters.pettingzoo import names
 from marl_envs_adapters.pettingzoo.turns import TurnPlay
 from marl_envs_adapters.pettingzoo.wrappers import ConvertedPlay

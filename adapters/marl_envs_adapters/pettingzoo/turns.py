@@ -5,7 +5,7 @@ from typing import Any
 
 from marl_envs_adapters._games.play import Play
 from marl_envs_adapters._games.seats import Seat
-from marl_envs_adapters.pettingzoo.wrappers import beneath_checks
+from marl_envs_adapters.pettingzoo.wrappers import Checked
 
 
 def _owed(game: Any, agent: Any) -> Any:
@@ -15,7 +15,8 @@ def _owed(game: Any, agent: Any) -> Any:
 class TurnPlay(Play):
     def __init__(self, game: Any, *arguments: Any) -> None:
         super().__init__(game, *arguments)
-        self._bare = beneath_checks(game)
+        self._checked = Checked(game)
+        self._bare = self._checked.bare
 
     @staticmethod
     def restart(game: Any, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Mapping[Any, Any]]:
@@ -32,7 +33,7 @@ class TurnPlay(Play):
 
     def step(self) -> bool:
         mover = self.seats[self.cast.mover]
-        self.game.step(mover.action())
+        self._checked.step(mover.action())
         mover.acts[0] = False
         if self.cast.stale:
             self._clear_stale()
@@ -58,7 +59,7 @@ class TurnPlay(Play):
                 for seat in self._live:
                     if seat.agent == mover:
                         # The check for illegal moves keeps the mover's observation, and would otherwise ask again.
-                        seat.observe(self.game.observe(mover))
+                        seat.observe(self._checked.ruled.observe(mover))
                     elif (seen := game.observe(seat.agent)) is not None:
                         seat.observe(seen)
                     else:

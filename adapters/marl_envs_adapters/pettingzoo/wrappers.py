@@ -1,4 +1,4 @@
-"""Reading a game past PettingZoo's own wrappers, where that cannot change a result."""
+"""Playing a game past PettingZoo's own wrappers, where that cannot change a result."""
 
 from collections.abc import Mapping
 from operator import attrgetter
@@ -7,25 +7,40 @@ from typing import Any
 from marl_envs_adapters._games.parallel import ParallelPlay
 
 _RECORDS = ("agents", "agent_selection", "rewards", "terminations", "truncations", "infos", "_cumulative_rewards")
+_PASSED_ON = (*_RECORDS, "observe", "last", "step", "action_space")
 
 _HARMLESS_TO_OBSERVE = ("mpe2.", "pettingzoo.butterfly.", "pettingzoo.sisl.")
 """Looking at these games draws no random number and changes nothing."""
 
 
-def beneath_checks(game: Any) -> Any:
-    """Return a turn-based `game` without the checking wrappers, which change nothing that is read through them.
+class Checked:
+    """A turn-based game in PettingZoo's checking wrappers, each of which adds microseconds to every read and move.
 
-    Each layer that an attribute passes through costs microseconds, and a move reads six.
+    `bare` is the game without them, for reading. `ruled` keeps those that may change a move or need to see the mover's
+    observation.
     """
-    from pettingzoo.utils import wrappers
 
-    checks = (
-        wrappers.AssertOutOfBoundsWrapper,
-        wrappers.ClipOutOfBoundsWrapper,
-        wrappers.OrderEnforcingWrapper,
-        wrappers.TerminateIllegalWrapper,
-    )
-    while type(game) in checks and vars(game).keys().isdisjoint((*_RECORDS, "observe", "last")):
+    def __init__(self, game: Any) -> None:
+        from gymnasium.spaces import Discrete
+        from pettingzoo.utils import wrappers
+
+        asserting = (wrappers.OrderEnforcingWrapper, wrappers.AssertOutOfBoundsWrapper)
+        self.game, self._discrete = game, Discrete
+        self.ruled = _beneath(game, asserting)
+        self.bare = _beneath(game, (*asserting, wrappers.ClipOutOfBoundsWrapper, wrappers.TerminateIllegalWrapper))
+
+    def step(self, action: Any) -> None:
+        """Make a move. Only a choice that is plainly in range skips the assertions."""
+        if type(action) is int:
+            space = self.bare.action_space(self.bare.agent_selection)
+            if type(space) is self._discrete and 0 <= action - space.start < space.n:
+                self.ruled.step(action)
+                return
+        self.game.step(action)
+
+
+def _beneath(game: Any, kinds: tuple[type, ...]) -> Any:
+    while type(game) in kinds and vars(game).keys().isdisjoint(_PASSED_ON):
         game = game.env
     return game
 
@@ -43,17 +58,17 @@ class ConvertedPlay(ParallelPlay):
 
     def _step_game(self, actions: dict[Any, Any]) -> Any:
         game, direct = self.game, self._direct
-        if direct is None or game.aec_env is not direct.checked:
+        if direct is None or game.aec_env is not direct.checked.game:
             return game.step(actions)
         game.aec_env = direct
         try:
             return game.step(actions)
         finally:
-            game.aec_env = direct.checked
+            game.aec_env = direct.checked.game
 
 
 class _Direct:
-    """Stands in for a turn-based game during a round. Moves go through its checks, and all else goes past them."""
+    """Stands in for a turn-based game during a round. Moves are checked, and reads go to the bare game."""
 
     agents = property(attrgetter("bare.agents"))
     agent_selection = property(attrgetter("bare.agent_selection"))
@@ -64,8 +79,8 @@ class _Direct:
     observe = property(attrgetter("bare.observe"))
     step = property(attrgetter("checked.step"))
 
-    def __init__(self, checked: Any, bare: Any) -> None:
-        self.checked, self.bare = checked, bare
+    def __init__(self, checked: Checked) -> None:
+        self.checked, self.bare = checked, checked.bare
 
     @classmethod
     def of(cls, game: Any) -> "_Direct | None":
@@ -73,15 +88,23 @@ class _Direct:
 
         if type(game) is not aec_to_parallel_wrapper or "step" in vars(game):
             return None
-        bare = beneath_checks(game.aec_env)
-        code = [type(bare), bare.observe]
-        if hasattr(bare, "scenario"):  # An MPE game leaves the work to this, which may be the user's.
-            code.append(getattr(bare.scenario, "observation", None))
-        bundled = all(str(getattr(each, "__module__", "")).startswith(_HARMLESS_TO_OBSERVE) for each in code)
-        return cls(game.aec_env, bare) if bundled else None
+        checked = Checked(game.aec_env)
+        bare = checked.bare
+        # An MPE game leaves the work to its scenario, and some others to an inner `env`. Either may be the user's.
+        parts = [bare, *(vars(bare)[name] for name in ("scenario", "env") if name in vars(bare))]
+        return cls(checked) if all(map(_is_bundled, parts)) else None
 
     def last(self, observe: bool = True) -> Any:
         return self.bare.last(observe=False)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.checked, name)
+        return getattr(self.checked.game, name)
+
+
+def _is_bundled(part: Any) -> bool:
+    """Say whether `part` is of a class that is harmless to observe, and has no function from elsewhere."""
+    kinds = [kind for kind in type(part).__mro__ if kind.__module__.startswith(_HARMLESS_TO_OBSERVE)]
+    members = [each for holder in (part, *kinds) for each in getattr(holder, "__dict__", {}).values() if callable(each)]
+    # Not a function's `__module__`, which `functools.wraps` copies.
+    homes = (getattr(getattr(each, "__func__", each), "__globals__", {}).get("__name__", "") for each in members)
+    return type(part) in kinds and all(home.startswith(_HARMLESS_TO_OBSERVE) for home in homes)

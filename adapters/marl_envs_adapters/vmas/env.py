@@ -12,8 +12,8 @@ from torch import Tensor
 
 import marl_envs as me
 from marl_envs_adapters._forwarding import Forwarding
-from marl_envs_adapters._games.building import describe_named
-from marl_envs_adapters._games.info import declared_info
+from marl_envs_adapters._info import declared_info
+from marl_envs_adapters._naming import describe_named
 from marl_envs_adapters.vmas import building, drawing, quirks, saving
 from marl_envs_adapters.vmas.layout import Key, Layout, Leaf
 from marl_envs_adapters.vmas.resets import Resets
@@ -102,7 +102,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         if compile:
             from marl_envs_adapters.vmas.compiled import CompiledStep
 
-            self._compiled = CompiledStep(self._plain, self._stream)
+            self._compiled = CompiledStep(self._plain)
         settings = {"max_steps": sim.max_steps, "frame_skip": self.frame_skip}
         settings |= {name: True for name in ("grad_enabled", "clamp_action") if getattr(sim, name)}
         self._description = describe_named(self._name, options | settings)
@@ -268,7 +268,7 @@ class VmasEnv(Forwarding, me.EnvBase):
             "stream": self._stream.state_dict(),
             "resets": self._resets.state_dict(),
             "reseeded": self._reseeded,
-            "stepped aside": self._compiled and self._compiled.reason,
+            "stepped_aside": self._compiled and self._compiled.reason,
         }
 
     def _load_state_dict(self, state: dict[str, Any]) -> None:
@@ -276,8 +276,8 @@ class VmasEnv(Forwarding, me.EnvBase):
         self._stream.load_state_dict(state["stream"])
         self._outside_inference(self._resets.load_state_dict, state["resets"])
         self._reseeded, self._rehearsed = state["reseeded"], False
-        if self.compiled and state.get("stepped aside"):
-            self._compiled.reason = state["stepped aside"]
+        if self.compiled and state["stepped_aside"]:
+            self._compiled.reason = state["stepped_aside"]
 
 
 def _settled(sim: Any, num_envs: int | None, device: Any, options: dict[str, Any]) -> tuple[int, torch.device]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from marl_envs_adapters._groups import GroupKey, group_agents
+from marl_envs_adapters._info import is_under
 from marl_envs_adapters.vmas.private import Sim
 
 Key = tuple[str, ...]
@@ -114,7 +115,7 @@ class Layout:
 
     def wants(self, key: Key) -> bool:
         """Return False for an info key that the user has asked to leave out."""
-        return not any(key[:depth] in self._unwanted for depth in range(1, len(key) + 1))
+        return not is_under(key, self._unwanted)
 
     def _actions(self, space: Any) -> Actions:
         if self.kind == "continuous":

@@ -43,8 +43,8 @@ class PlainStep:
     It draws from the global generators as they stand: whoever calls it holds `stream`.
     """
 
-    def __init__(self, sim: Sim, layout: Layout, stream: Stream | None = None) -> None:
-        self.stream = stream or Stream(0, torch.device(sim.device))
+    def __init__(self, sim: Sim, layout: Layout, stream: Stream) -> None:
+        self.stream = stream
         self.sim = sim
         self.layout = layout
 
@@ -110,6 +110,8 @@ class PlainStep:
 
     def _fit(self, value: Any, shape: tuple[int, ...], dtype: torch.dtype, key: Key, member: int) -> Tensor:
         """Fill in an absent value, pad a short one and widen a narrow dtype; refuse whatever would lose data."""
+        if key == ("action_mask",) and self.layout.pad:
+            self._refuse_unpaddable_mask(value, shape, member)
         if value is None and (self.layout.pad or key[0] == "info"):
             return torch.zeros(shape, dtype=dtype, device=self.sim.device)
         if (
@@ -129,3 +131,11 @@ class PlainStep:
             f"The scenario's {'.'.join(key)} for {self.sim.agents[member].name!r} must be {dtype} {list(shape)}, "
             f"got {got}. {way_out}"
         )
+
+    def _refuse_unpaddable_mask(self, value: Any, shape: tuple[int, ...], member: int) -> None:
+        """Zeros at the end would leave an agent no legal action, or move a mask's entries into the wrong choice."""
+        if value is None or (self.layout.kind == "multi" and getattr(value, "shape", shape) != shape):
+            raise ValueError(
+                f"The scenario's action_mask for {self.sim.agents[member].name!r} is missing, or narrower than its "
+                f"group's, {list(shape)}, and cannot be padded. Give that agent a group of its own in group_map."
+            )

@@ -364,3 +364,20 @@ def test_cuda():
     me.check_env_specs(env)
     assert env.reset_method == "pool" and play(env)["agents", "observation"].is_cuda
     assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("fault", ["narrower", "missing"])
+def test_a_scenarios_own_action_mask_is_never_padded_into_the_wrong_places(fault):
+    class Masked(Drift):
+        def make_world(self, batch_dim, device, **kwargs):
+            world = super().make_world(batch_dim, device)
+            world.agents[0].discrete_action_nvec = [2, 3] if fault == "narrower" else [3, 3]
+            return world
+
+        def observation(self, agent):
+            mask = torch.ones(self.world.batch_dim, sum(agent.discrete_action_nvec), dtype=torch.bool)
+            silent = fault == "missing" and agent is self.world.agents[0]
+            return {"observation": agent.state.pos} | ({} if silent else {"action_mask": mask})
+
+    with pytest.raises(ValueError, match="action_mask for 'agent_0'.*cannot be padded"):
+        VmasEnv(Masked, 2, pad=True, continuous_actions=False, multidiscrete_actions=True).reset()

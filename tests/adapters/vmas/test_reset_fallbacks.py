@@ -191,3 +191,13 @@ def test_fast_resets_can_be_turned_off():
 
     env = make(HeldOut, 8, fast_resets=False)
     assert (marks(env, 1, 2), env.reset_method) == ([0, 1], "reset_at")
+
+
+def test_turning_fast_resets_off_outranks_a_loaded_state():
+    saved, loaded = (VmasEnv("navigation", 8, seed=0, fast_resets=fast) for fast in (True, False))
+    first = TensorDict({"_reset": torch.arange(8) == 0}, [8])
+    saved.reset()
+    seen = saved.reset(first)["agents", "observation"]
+    loaded.load_state_dict(saved.state_dict())
+    assert (saved.reset_method, loaded.reset_method) == ("pool", "reset_at")
+    assert loaded.reset(first)["agents", "observation"][1:].equal(seen[1:])

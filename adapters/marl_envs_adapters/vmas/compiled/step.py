@@ -23,7 +23,6 @@ from marl_envs_adapters.vmas.compiled.watch import Watch, describe
 from marl_envs_adapters.vmas.layout import Key
 from marl_envs_adapters.vmas.state import Path, show
 from marl_envs_adapters.vmas.stepping import PlainStep
-from marl_envs_adapters.vmas.stream import Stream
 
 MAX_COMPILES = 4
 MAX_PROGRAMS = 32  # kept at a time
@@ -37,17 +36,17 @@ _log = logging.getLogger("marl_envs.vmas")
 class CompiledStep:
     """Called like `plain`, with the same results and the same effect on the simulator's objects.
 
-    The first few calls are plain steps, run under observation. `stream` is entered whenever the global generators
+    The first few calls are plain steps, run under observation. `plain.stream` is entered whenever the global generators
     may be drawn from. `active` turns False for good when it steps aside, and `reason` then says why.
     """
 
     backend: kernels.Backend = staticmethod(internals.inductor)
 
-    def __init__(self, plain: PlainStep, stream: Stream | None = None) -> None:
+    def __init__(self, plain: PlainStep) -> None:
         self.plain = plain
         self.reason: str | None = None
         self.compiled_steps = 0
-        self._stream = stream or plain.stream
+        self._stream = plain.stream
         self._device = torch.device(plain.sim.device)
         self._batch = plain.layout.num_envs
         self._forget()

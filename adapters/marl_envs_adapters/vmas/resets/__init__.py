@@ -194,6 +194,10 @@ class Resets:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load after the simulator's own state, as the guards are taken from it."""
+        if not self._survey.fast_resets and any(plan and Plan(*plan).method != "reset_at" for plan in state["plans"]):
+            self._plan = None  # The user's choice outranks the saved run's method.
+            self.restart()
+            return
         self._plan, self._first_plan = (plan and Plan(*plan) for plan in state["plans"])
         self._change_seen, (self._restless, self._untried) = state["change"], state["flags"]
         self._survey.read_code()

@@ -16,7 +16,8 @@ from vmas.simulator.core import World
 
 import marl_envs as me
 from marl_envs_adapters import VmasEnv
-from marl_envs_adapters.vmas.compiled import CompiledStep, internals, kernels, without_precheck
+from marl_envs_adapters.vmas.compiled import CompiledStep, internals, kernels
+from marl_envs_adapters.vmas.compiled.study import without_precheck
 from tests.adapters.vmas.compiled.scenarios import Chase, chase
 from tests.adapters.vmas.compiled.twins import TracedStep, Twins
 
