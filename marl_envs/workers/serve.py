@@ -103,7 +103,8 @@ def _detach() -> None:
     """Drop the parent's signal handlers and input, and leave Ctrl-C to it."""
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
+        # Python does not see a handler that was set in C, as pygame's for SIGTERM is.
+        if number == signal.SIGTERM or callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, lambda *_: None)  # Unlike SIG_IGN, not handed on to programs that an env runs.
     with open(os.devnull) as nothing:

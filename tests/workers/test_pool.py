@@ -419,3 +419,17 @@ def test_wide_unsigned_tensors_travel(dtype):
     with WorkerPool([dict]) as pool:
         [back] = pool.call("setdefault", "key", torch.tensor([7, 60_000], dtype=dtype))
     assert (back.dtype, back.tolist()) == (dtype, [7, 60_000])
+
+
+def test_a_forked_worker_drops_the_sigterm_handler_that_pygame_sets_in_c(quick_close):
+    import pygame
+
+    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    pygame.display.quit()
+    pygame.display.init()
+    try:
+        with WorkerPool([Runner], start_method="fork", timeout=5) as pool, pytest.raises(WorkerError, match="SIGTERM"):
+            pool.call("run", lambda: os.kill(os.getpid(), signal.SIGTERM))
+    finally:
+        pygame.display.quit()
+        signal.signal(signal.SIGTERM, before)
