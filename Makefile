@@ -3,7 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?= constraints.txt
 BIN = $(VENV)/bin
-INSTALL = $(BIN)/python -m pip install --quiet $(if $(PINS),--constraint $(PINS))
+# Byte-compiling every installed file takes longer than the install, and few of them are ever imported.
+# Python caches those that are, if it is allowed to.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile $(if $(PINS),--constraint $(PINS))
 
 GL_PACKAGES = libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglu1-mesa
 
