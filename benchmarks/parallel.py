@@ -9,6 +9,7 @@ leave it out too, and report what it costs.
 import contextlib
 import functools
 import gc
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -61,6 +62,34 @@ def raw_loop(name: str, envs: int, steps: int) -> Iterator[Work]:
         return steps * envs
 
     yield work
+
+
+def _serve_raw_loop(connection: Any, name: str, envs: int, steps: int) -> None:
+    with raw_loop(name, envs, steps) as work:
+        while connection.recv():
+            connection.send(work())
+
+
+@contextlib.contextmanager
+def two_raw_loops(name: str, envs: int, steps: int) -> Iterator[Work]:
+    """Half of the envs in each of two processes that exchange nothing: what the second core is worth just now."""
+    context = multiprocessing.get_context("fork")
+    ends, theirs = zip(context.Pipe(), context.Pipe(), strict=True)
+    processes = [context.Process(target=_serve_raw_loop, args=(end, name, envs // 2, steps)) for end in theirs]
+    for process in processes:
+        process.start()
+
+    def work() -> int:
+        for end in ends:
+            end.send(True)
+        return sum(end.recv() for end in ends)
+
+    try:
+        yield work
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
 
 
 @contextlib.contextmanager
@@ -136,6 +165,7 @@ def speed(name: str, envs: int, steps: int, *, over_raw: float | None, rounds: i
         "SuperSuit": supersuit(name, envs, steps),
         "TorchRL with 2 processes": torchrl(name, envs, steps, 2),
         f"TorchRL with {envs} processes": torchrl(name, envs, steps, envs),
+        "two raw loops": two_raw_loops(name, envs, steps),
         "raw": raw_loop(name, envs, steps),
         "ours": ours(name, envs, steps),
         "with state": ours(name, envs, steps, state=True),
@@ -144,7 +174,7 @@ def speed(name: str, envs: int, steps: int, *, over_raw: float | None, rounds: i
         rates = race({who: stack.enter_context(manager) for who, manager in contenders.items()}, rounds=rounds)
     title = f"{name}, {envs} envs, 2 workers"
     best = max((contender for contender in rates if contender.startswith("TorchRL")), key=rates.__getitem__)
-    for peer, goal in (("raw", over_raw), ("SuperSuit", 1.0), (best, 1.0)):
+    for peer, goal in (("raw", over_raw), ("two raw loops", None), ("SuperSuit", 1.0), (best, 1.0)):
         detail = f"{rates['ours']:,.0f} against {rates[peer]:,.0f} frames/s"
         yield Result(f"{title}: ours / {peer}", rates["ours"] / rates[peer], at_least=goal, detail=detail)
     detail = f"{rates['with state']:,.0f} frames/s; the raw loop does not call state()"

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import inspect
 import itertools
+import re
 import shutil
 import types
 from collections.abc import Callable, Sequence
@@ -143,8 +144,21 @@ def inductor(module: torch.fx.GraphModule, examples: list[Tensor], batch: int) -
             compiled = _lower_and_compile(module, examples)
             call = getattr(compiled, "current_callable", compiled)
             if path is not None and hasattr(compiled, "source_code") and not compiled.constants:
-                codecache.write_atomic(str(path), compiled.source_code, make_dirs=True)
+                codecache.write_atomic(str(path), _without_unused_imports(compiled.source_code), make_dirs=True)
     return _with_kept_scratch(call, examples) or call
+
+
+def _without_unused_imports(source: str) -> str:
+    """Inductor's code imports much of Inductor whether it needs it or not, which takes longer than all else in a load.
+
+    >>> _without_unused_imports("from a import b\\nfrom c import d as e\\ne()")
+    'from c import d as e\\ne()'
+    """
+
+    def if_used(line: re.Match[str]) -> str:
+        return line[0] if re.search(rf"\b{line[1]}\b", source[line.end() :]) else ""
+
+    return re.sub(r"^from [\w.]+ import (?:\w+ as )?(\w+)\n", if_used, source, flags=re.MULTILINE)
 
 
 def _shortcut(module: torch.fx.GraphModule, examples: list[Tensor], batch: int) -> Path | None:
