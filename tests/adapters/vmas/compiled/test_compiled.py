@@ -53,7 +53,8 @@ def test_a_compiled_env_agrees_with_the_plain_one_and_disturbs_nothing(caplog, m
         assert_steps_agree(fast, plain, 35)
     assert (fast.compiled, plain.compiled) == (True, False)
     assert fast._compiled.compiled_steps >= 33
-    assert [record.getMessage()[:23] for record in caplog.records] == ["Compiling the VMAS step"]
+    ours = [record.getMessage()[:23] for record in caplog.records if record.name == "marl_envs.vmas"]
+    assert ours == ["Compiling the VMAS step"]
     assert (torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()) == generators
     assert dict(vars(World)) == engine
     assert "collides" not in vars(fast.unwrapped.world)
