@@ -342,10 +342,14 @@ def test_a_dropped_pool_leaves_no_process_and_no_open_file(pool):
 
 
 def test_a_forked_copy_of_the_parent_leaves_the_workers_alone(pool):
-    child = multiprocessing.get_context("fork").Process(target=pool.close)
-    child.start()
-    child.join()
-    assert child.exitcode == 0
+    # Not multiprocessing: on Python 3.13, its forked children crash in a process that has run Ray.
+    if not (child := os.fork()):
+        try:
+            pool.close()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
     assert pool.call("nothing") == [None, None]
 
 

@@ -21,7 +21,8 @@ Kernel = Callable[[list[Tensor]], Sequence[Tensor]]  # it may empty the list tha
 
 # Below this many envs, waking threads for each of a step's small loops costs more than they save.
 _THREADS_FROM = 8192
-_BOOKKEEPING = {"clear", "assert_size_stride", "assert_alignment", "empty_strided_cpu", "reinterpret_tensor", "torch"}
+_BOOKKEEPING = {"clear", "empty_strided_cpu", "reinterpret_tensor", "torch"}
+_BOOKKEEPING |= {"assert_size_stride", "assert_size_stride_grouped", "assert_alignment", "assert_tensor_metadata"}
 _BOOKKEEPING |= {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
 
