@@ -10,15 +10,20 @@ INSTALL = $(BIN)/python -m pip install --quiet --no-compile $(if $(PINS),--const
 
 GL_PACKAGES = libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglu1-mesa
 
-.PHONY: demo test bench table pins opengl
+.PHONY: demo test lint pytest bench table pins opengl
 
 demo: $(VENV)/.demo  ## Train MAPPO on VMAS navigation; more flags go in ARGS="..."
 	$(BIN)/python tutorials/mappo.py --video $(ARGS)
 
-test: $(VENV)/.dev opengl  ## Lint, type-check and test
+test:  ## Lint, type-check and test, side by side
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy
+
+pytest: $(VENV)/.dev opengl
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 bench: $(VENV)/.dev  ## Measure every speed and learning goal, or those named in ARGS="..."

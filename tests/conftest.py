@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -27,3 +28,7 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"Only CUDA tests may skip: {report.longrepr}"
     return report
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all of torch's objects.
