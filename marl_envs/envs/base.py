@@ -362,6 +362,7 @@ class EnvBase(Declared, ABC):
 
     def _hold_statistics(self, held: bool) -> None:
         """Stop, or resume, the updates of running statistics anywhere inside this env, so that episodes can repeat."""
+        self._ask_inner(lambda env, _: env._hold_statistics(held))
 
     def _own_batch(self) -> None:
         """An env that is not batch-locked is laid out for the last TensorDict that it was given. Undo that."""

@@ -152,7 +152,8 @@ def _nested_mask_faults(env: EnvBase, layout: Layout, level: Level, seed: int) -
     name, ndim = public_key((*level.key, "_reset")), len(layout.batch_size)
     outputs = [key for key in layout.step_outputs if key[: len(level.key)] == level.key]
     # Transforms restart their own keys whatever the hook does.
-    outputs = [key for key in outputs if key in layers(env)[-1]._ledger.layout.step_outputs]
+    own_outputs = layers(env)[-1]._ledger.layout.step_outputs
+    outputs = [key for key in outputs if key in own_outputs]
     observed = [key for key in outputs if key in layout.observations]
     verdicts = set()
     for lead_in in _LEAD_INS:

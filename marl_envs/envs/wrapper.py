@@ -61,7 +61,7 @@ class Wrapper(Compound):
         super().__setattr__(name, value)
 
     def _is_choosy(self) -> bool:
-        return super()._is_choosy() or self.base_env._is_choosy()
+        return super()._is_choosy() or (self._may_look_ahead and self.base_env._is_choosy())
 
     def _vet_inputs(self, inputs: Leaves) -> None:
         super()._vet_inputs(inputs)
@@ -110,9 +110,6 @@ class Wrapper(Compound):
 
     def _seed_own_stream(self, seed: int) -> None:
         self.rng.manual_seed(copy_seed(action_seed(seed), self._depth))
-
-    def _hold_statistics(self, held: bool) -> None:
-        self.base_env._hold_statistics(held)
 
     def _runner_caveat(self) -> str | None:
         return self.base_env._runner_caveat()

@@ -90,9 +90,6 @@ class Runner(Compound):
         indices = range(self.batch_size[0])
         self._each(copies.seed, {i: (seed if static_seed else copy_seed(seed, i), static_seed) for i in indices})
 
-    def _hold_statistics(self, held: bool) -> None:
-        self._all(copies.hold, held)
-
     def _render(self, index: int) -> np.ndarray:
         outer, inner = divmod(index, self.batch_size[1:].numel())
         frame: np.ndarray = self._each(copies.render, {outer: inner})[0]

@@ -67,10 +67,6 @@ def seed(env: EnvBase, seeding: tuple[int, bool]) -> None:
     env.set_seed(*seeding)
 
 
-def hold(env: EnvBase, held: bool) -> None:
-    env._hold_statistics(held)
-
-
 def render(env: EnvBase, index: int) -> np.ndarray:
     return env._render(index)
 

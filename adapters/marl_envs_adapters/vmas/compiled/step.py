@@ -46,7 +46,6 @@ class CompiledStep:
         self.plain = plain
         self.reason: str | None = None
         self.compiled_steps = 0
-        self._stream = plain.stream
         self._device = torch.device(plain.sim.device)
         self._batch = plain.layout.num_envs
         self._forget()
@@ -64,7 +63,7 @@ class CompiledStep:
         self._unsettled = self._debt = self._study_debt = self._compiles = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("plain", "reason", "compiled_steps", "_stream", "_device", "_batch")
+        kept = ("plain", "reason", "compiled_steps", "_device", "_batch")
         return {name: vars(self)[name] for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -91,7 +90,7 @@ class CompiledStep:
 
     def __call__(self, actions: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
         if self.reason is not None:
-            with self._stream:
+            with self.plain.stream:
                 return self.plain(actions)
         actions = {key: action.contiguous() for key, action in actions.items()}
         setting = [torch.get_default_dtype(), torch.is_autocast_enabled(self._device.type), *actions]
@@ -134,7 +133,7 @@ class CompiledStep:
     def _run(self, program: Program, watch: Watch, actions: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
         sources = [*actions.values(), *watch.tensors]
         if program.draws:
-            with self._stream.torch_only:
+            with self.plain.stream.torch_only:
                 generators = program.generators()
                 states = [generator.get_state() for generator in generators]
                 outputs = program.attempt([*sources, *(draw.again() for draw in program.draws)])
@@ -151,7 +150,7 @@ class CompiledStep:
 
     def _miss(self, actions: Mapping[Key, Tensor], cause: Program | Refusal) -> dict[Key, Tensor]:
         """Take one step on the plain path, and step aside if that has become the rule."""
-        with self._stream:
+        with self.plain.stream:
             if self._debt < MAX_DEBT:
                 results = self.plain(actions)
                 self._debt += 2
@@ -166,7 +165,7 @@ class CompiledStep:
 
     def _study(self, actions: Mapping[Key, Tensor], setting: list[Any]) -> dict[Key, Tensor]:
         first = not self._scope.codes
-        with self._stream:
+        with self.plain.stream:
             # Until a step looks as if it will compile, the pre-check stays, so stepping aside leaves no trace.
             seen = study(self.plain, actions, self._scope, all_pairs=self._promising)
         try:
