@@ -36,6 +36,9 @@ class AgentRow:
             return f"In {game}, the {what}" + (f" of {agent!r}" if group.key else "")
 
         self.agent, self.describe = agent, describe
+        self.group_observations: Any = rows.get((*group.key, "observation"))
+        """The array that has this agent's observation at `index`; None if observations have several parts."""
+        self.index = index
         self.terminated, self.truncated = cell("terminated"), cell("truncated")
         paid = rows["reward",] if group.shares_reward else view(("reward",))
         self._reward_shape = paid.shape if paid.size > 1 else ()

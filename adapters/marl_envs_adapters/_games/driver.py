@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from marl_envs_adapters._games import quirks
 from marl_envs_adapters._games.agent_rows import AgentRow
 from marl_envs_adapters._games.conventions import Start, Step, infos_by_agent
 from marl_envs_adapters._games.values import Writer
@@ -78,6 +79,10 @@ class Driver(ABC):
     @abstractmethod
     def step(self) -> bool:
         """Take one step, and say whether anyone ended, joined or came back."""
+
+    def state_method(self) -> Callable[[], Any]:
+        """Return a function that gives the game's global state."""
+        return quirks.state_method(self.game)
 
     def is_over(self) -> bool:
         return self.agents.ended.issuperset(self.agents.live)

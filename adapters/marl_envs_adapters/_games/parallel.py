@@ -56,7 +56,12 @@ class ParallelDriver(Driver):
             usual = len(rewards) == len(live) and not (any(terminations.values()) or any(truncations.values()))
         except (AttributeError, TypeError, ValueError):
             usual = False
-        if not usual or self.game.agents != agents.listed or agents.stale or not _wrote(live, observations, rewards):
+        if (
+            not usual
+            or self.game.agents != agents.listed
+            or agents.stale
+            or not self._wrote(live, observations, rewards)
+        ):
             return self._update_agents(result)
         self._inform(live, infos)
         return False
@@ -82,7 +87,7 @@ class ParallelDriver(Driver):
         present = self._live
         ending = (flagged & (acted | arrivals)) | (acted - listed)
         changing = ending | arrivals
-        usual = _wrote([row for row in present if row.agent not in changing], observations, rewards)
+        usual = self._wrote([row for row in present if row.agent not in changing], observations, rewards)
         for row in [row for row in present if row.agent in changing] if usual else present:
             agent = row.agent
             if agent in arrivals:
@@ -107,16 +112,15 @@ class ParallelDriver(Driver):
             self._set_live(filterfalse(ending.__contains__, agents.live))
         return bool(ending or arrivals)
 
-
-def _wrote(rows: list[AgentRow], observations: Any, rewards: Any) -> bool:
-    """Write these agents' values, if they come in the plainest form."""
-    try:
-        for row in rows:
-            row.observe(observations[row.agent])
-            row.reward[0] = rewards[row.agent]
-    except (LookupError, TypeError):
-        return False
-    return True
+    def _wrote(self, rows: list[AgentRow], observations: Any, rewards: Any) -> bool:
+        """Write these agents' values, if they come in the plainest form."""
+        try:
+            for row in rows:
+                row.observe(observations[row.agent])
+                row.reward[0] = rewards[row.agent]
+        except (LookupError, TypeError):
+            return False
+        return True
 
 
 def _entry(values: Any, row: AgentRow, what: str) -> Any:

@@ -8,7 +8,6 @@ import numpy as np
 
 from marl_envs_adapters._games.driver import Driver
 from marl_envs_adapters._games.members import attributes
-from marl_envs_adapters._games.quirks import state_method
 from marl_envs_adapters._games.spaces import Key, Tree, fields, infer, parse
 from marl_envs_adapters._games.values import writer
 
@@ -34,7 +33,7 @@ def state_space(game: Any, name: str, required: bool) -> Tree | None:
 def state_writer(space: Tree, rows: Mapping[Key, np.ndarray], driver: Driver) -> Callable[[], None]:
     """Return a function that copies the `state()` of the driver's game into the rows."""
     write = writer(space, rows.__getitem__, ("state",), f"In {driver.name}, the state (state=False leaves it out)")
-    read = state_method(driver.game)
+    read = driver.state_method()
 
     def write_state() -> None:
         try:

@@ -9,11 +9,13 @@ import torch
 
 from marl_envs import rng
 from marl_envs_adapters._games.building import describe_instance, refuse_options
+from marl_envs_adapters._games.driver import Driver
 from marl_envs_adapters._games.probe import Probe
 from marl_envs_adapters._games.quirks import observes_its_screen, sees_nothing
 from marl_envs_adapters._games.replay import ReplayedEnv
 from marl_envs_adapters._naming import describe_named
 from marl_envs_adapters.pettingzoo import names
+from marl_envs_adapters.pettingzoo.magent import MAgentDriver, is_plain_magent
 from marl_envs_adapters.pettingzoo.turns import TurnDriver
 from marl_envs_adapters.pettingzoo.wrappers import ConvertedDriver, TurnsInParallelDriver, turn_based_layer
 
@@ -99,11 +101,8 @@ class PettingZooEnv(ReplayedEnv):
         takes_turns = hides_turns or hasattr(game, "agent_iter")
         if takes_turns and frame_skip != 1:
             raise ValueError(f"frame_skip={frame_skip!r} would repeat a move, but {name} is turn-based. Leave it at 1.")
-        driver = (
-            TurnDriver if hasattr(game, "agent_iter") else TurnsInParallelDriver if hides_turns else ConvertedDriver
-        )
         super().__init__(
-            Probe(game, driver, game, name, options=reset_options, reseed=reseed, state=state),
+            Probe(game, _driver_for(game), game, name, options=reset_options, reseed=reseed, state=state),
             identity=identity,
             twin=twin,
             seed=seed,
@@ -117,6 +116,14 @@ class PettingZooEnv(ReplayedEnv):
     def available() -> list[str]:
         """Return the names of the games that are installed, without their versions."""
         return names.available()
+
+
+def _driver_for(game: Any) -> type[Driver]:
+    if hasattr(game, "agent_iter"):
+        return TurnDriver
+    if turn_based_layer(game) is not None:
+        return TurnsInParallelDriver
+    return MAgentDriver if is_plain_magent(game) else ConvertedDriver
 
 
 def _refuse_other_things(game: Any) -> None:

@@ -81,6 +81,41 @@ def test_real_deaths_equal_the_raw_simulator(name, options, seed):
     require_parallel_match(env, rollout, raw_game(name, **options), seed)
 
 
+HALVES = {"even": ["red_0", "blue_0"], "odd": ["blue_1", "red_1"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "shaping"),
+    [
+        ("combined_arms", {"map_size": 16}, {}),
+        ("gather", {}, {}),
+        ("battle", {"map_size": 12}, {"group_map": HALVES}),
+        ("battle", {"map_size": 12, "minimap_mode": True}, {}),
+        ("battle", {"map_size": 12, "extra_features": True}, {}),
+    ],
+)
+def test_magent_read_by_team_equals_the_raw_simulator(name, options, shaping):
+    name, options = f"magent2/{name}", {**options, "max_cycles": 12 if name == "gather" else 150}
+    env = PettingZooEnv(name, seed=0, **options, **shaping)
+    rollout = env.rollout(150)
+    assert "battle" in name or any(not rollout[group, "mask"].all() for group in env.group_map)
+    require_parallel_match(env, rollout, raw := raw_game(name, **options), 0)
+    raw.reset(seed=0)
+    assert np.array_equal(rollout["state"][0], raw.state())
+
+
+@pytest.mark.parametrize("shaping", [{"pad": True}, {"frame_skip": 2}])
+def test_magent_read_by_team_equals_the_game_read_by_agent(shaping):
+    def rollout(game):
+        return PettingZooEnv(game, seed=0, **shaping).rollout(30, break_when_any_done=False)
+
+    plain, changed = (raw_game("magent2/tiger_deer", map_size=20, max_cycles=20) for _ in range(2))
+    calls, step = [], changed.step
+    changed.step = lambda actions: calls.append(result := step(actions)) or result
+    assert (rollout(plain) == rollout(changed)).all()
+    assert calls[-1][0].keys() == calls[-1][1].keys()  # Whoever changes the game sees its own observations.
+
+
 def test_continuous_actions_equal_the_raw_simulator():
     env = PettingZooEnv("mpe/simple_world_comm", continuous_actions=True, seed=3)
     assert env.action_spec["leadadversary", "action"] == me.Bounded(0, 1, (1, 9))
