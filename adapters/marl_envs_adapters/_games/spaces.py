@@ -63,7 +63,8 @@ def parse(space: Any, what: str) -> Tree:
     if "Tuple" in kinds or isinstance(space, list | tuple):
         return tuple(parse(part, f"{what}[{index}]") for index, part in enumerate(getattr(space, "spaces", space)))
     if "Box" in kinds:
-        return Field("Box", np.dtype(space.dtype), np.array(space.low), np.array(space.high))
+        low, high = (np.broadcast_to(_compact(bound), np.shape(bound)) for bound in (space.low, space.high))
+        return Field("Box", np.dtype(space.dtype), low, high)
     if "MultiBinary" in kinds:
         return Field("MultiBinary", np.dtype(np.int8), np.zeros(space.shape, np.int8), np.ones(space.shape, np.int8))
     if kinds & {"Discrete", "MultiDiscrete"}:
@@ -179,11 +180,13 @@ def group_spec(members: Sequence[Field], group: tuple[int, ...], *, action: bool
         whole = replace(whole, low=np.asarray(whole.low.clip(max=0)), high=np.asarray(whole.high.clip(min=0)))
     if np.isneginf(whole.low).all() and np.isposinf(whole.high).all():
         return me.Unbounded(shape, dtype)
-    return me.Bounded(_bound(whole.low), _bound(whole.high), shape, dtype)
+    return me.Bounded(torch.from_numpy(_compact(whole.low)), torch.from_numpy(_compact(whole.high)), shape, dtype)
 
 
-def _bound(bound: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.array(bound.flat[0] if bound.size and (bound == bound.flat[0]).all() else bound))
+def _compact(bound: Any) -> np.ndarray:
+    """Return a copy of `bound`, as one number if all are equal. An image's bounds take twice its memory."""
+    bound = np.asarray(bound)
+    return np.array(bound.flat[0] if bound.size and (bound == bound.flat[0]).all() else bound)
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
