@@ -8,7 +8,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from marl_envs.rng.routing import current_generator, routed, routes
@@ -20,6 +20,7 @@ from marl_envs.rng.states import (
     get_state,
     global_generators,
     new_generator,
+    plain_state,
     same_state,
     set_seed,
     set_state,
@@ -52,7 +53,7 @@ class IsolatedRng:
 
     Args:
         seed: starts each generator that `states` lacks.
-        states: where the generators stand, by name. The attribute is replaced, never changed in place.
+        states: where the generators stand, by name.
         seeding: turns `seed` and a generator's name into that generator's seed.
         names: the generators to stand in for. By default all, with CUDA's if it has been started.
         users: the objects whose code will draw. Beside other threads they are searched for references that go round
@@ -74,7 +75,7 @@ class IsolatedRng:
         names: Collection[str] | None = None,
         users: Iterable[object] = (),
     ) -> None:
-        self.seed, self.states = seed, dict(states or {})
+        self.seed, self._states = seed, dict(states or {})
         self._seeding, self._names = seeding, names
         self._installed: frozenset[str] = frozenset()
         self._users = tuple(users)
@@ -83,6 +84,16 @@ class IsolatedRng:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_held": None}  # A copy of a stand-in is the function itself.
 
+    @property
+    def states(self) -> dict[str, Any]:
+        """Where each generator that has been started stands. The dict is replaced, never changed in place."""
+        self._states = {name: plain_state(state) for name, state in self._states.items()}
+        return self._states
+
+    @states.setter
+    def states(self, states: States) -> None:
+        self._states = dict(states)
+
     def used_by(self, *users: object) -> None:
         """Replace `users`. The same objects are not searched again."""
         if list(map(id, users)) != list(map(id, self._users)):
@@ -90,15 +101,15 @@ class IsolatedRng:
 
     def restart(self, seed: int, states: States | None = None) -> None:
         """Replace `seed` and `states`. Call this outside `installed()`."""
-        self.seed, self.states = seed, dict(states or {})
+        self.seed, self.states = seed, states or {}
 
     def state_of(self, name: str) -> Any:
         """Return where the generator `name` stands. Call this outside `installed()`."""
-        if name in self.states:
-            return self.states[name]
-        with _spare(name) as generator:
-            set_seed(generator, self._seeding(self.seed, name))
-            return get_state(generator)
+        if name in self._states:
+            return plain_state(self._states[name])
+        generator = _spare(name)
+        set_seed(generator, self._seeding(self.seed, name))
+        return _given_back(name, generator)
 
     def moved_from(self, states: States) -> bool:
         """Say whether any generator has moved on from `states`."""
@@ -107,16 +118,16 @@ class IsolatedRng:
     @contextmanager
     def installed(self, names: Collection[str] | None = None) -> Iterator[None]:
         """Stand in for the global generators, or only for `names`, which is faster. It is re-entrant."""
-        outer = self._installed
+        outer, own = self._installed, self._states
         names = names or self._names or global_generators()
-        states = {name: self.state_of(name) for name in names if name not in outer}
+        states = {name: own[name] if name in own else self.state_of(name) for name in names if name not in outer}
         swapped = states.keys() if _is_alone() else (states.keys() - HOST) | (states.keys() & self._held_generators())
         try:
             self._installed = outer.union(states)
             with _standing_in(states, swapped):
                 yield
         finally:
-            self.states, self._installed = self.states | states, outer
+            self._states, self._installed = self._states | states, outer
 
     def _held_generators(self) -> frozenset[str]:
         if self._held is None:
@@ -142,39 +153,36 @@ def forked() -> AbstractContextManager[None]:
 @contextmanager
 def _standing_in(states: dict[str, Any], swapped: Collection[str]) -> Iterator[None]:
     """Let this thread's draws go on from `states`, and write back into it where they stop."""
-    generators, detours = global_generators(), {}
-    with ExitStack() as stack:
-        if swapped:
-            stack.enter_context(_swapping)
-        for name, state in states.items():
-            if name in swapped:
-                stack.callback(_swap_back, states, name, generators[name], exchange_state(generators[name], state))
-            else:
-                detours[name] = generator = stack.enter_context(_spare(name))
-                set_state(generator, state)
-                stack.callback(_read_back, states, name, generator)
-        if detours or routes():
-            stack.enter_context(routed({name: to for name, to in routes().items() if name not in states} | detours))
-        yield
+    generators, outer, theirs = global_generators(), routes(), {}
+    detours = {name: _spare(name) for name in states if name not in swapped}
+    inner = {name: to for name, to in outer.items() if name not in states} | detours
+    for name, generator in detours.items():
+        set_state(generator, plain_state(states[name]))
+    with _swapping if swapped else nullcontext(), routed(inner) if detours or outer else nullcontext():
+        try:
+            for name in swapped:
+                theirs[name] = exchange_state(generators[name], states[name])
+            yield
+        finally:
+            for name, state in theirs.items():
+                states[name] = exchange_state(generators[name], state)
+            for name, generator in detours.items():
+                states[name] = _given_back(name, generator)
 
 
-def _swap_back(states: dict[str, Any], name: str, generator: Any, outer: Any) -> None:
-    states[name] = exchange_state(generator, outer)
-
-
-def _read_back(states: dict[str, Any], name: str, generator: Any) -> None:
-    states[name] = get_state(generator)
-
-
-@contextmanager
-def _spare(name: str) -> Iterator[Any]:
+def _spare(name: str) -> Any:
     """Lend a generator, as a new one takes longer to make than a game's step."""
     try:
-        generator = _spares[name].pop()
+        return _spares[name].pop()
     except IndexError:
-        generator = new_generator(name)
-    yield generator
+        return new_generator(name)
+
+
+def _given_back(name: str, generator: Any) -> Any:
+    """Take back a spare generator, and return where it stands."""
+    state = get_state(generator)
     _spares[name].append(generator)
+    return state
 
 
 def _is_alone() -> bool:

@@ -1,11 +1,12 @@
 """Reading, writing and seeding a generator of torch, NumPy or Python."""
 
 import contextlib
+import ctypes
 import operator
 import random
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -58,24 +59,23 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def exchange_state(generator: Any, state: Any) -> Any:
-    """Set the state of a global generator and return the one it had, with no gap in which another thread could draw."""
+    """Set the state of a global generator and return the one it had, with no gap in which another thread could draw.
+
+    NumPy's may go in and come out as the bytes of its memory, which `plain_state` turns into what `get_state` returns.
+    """
     if generator is _HOST_GENERATORS["python"]:
-        # Its own `getstate` and `setstate` are written in Python, around these.
-        version, words, gauss = state
-        native: Any = super(random.Random, generator)
-        words, other_gauss, *_ = _back_to_back(
-            native.getstate,
-            partial(getattr, generator, "gauss_next"),
-            partial(native.setstate, words),
-            partial(setattr, generator, "gauss_next", gauss),
-        )
-        return version, words, other_gauss
-    # NumPy draws without the GIL, but under this lock. In older releases a thread could not take it twice.
-    is_numpy = generator is _HOST_GENERATORS["numpy"]
-    lock = np.random.get_bit_generator().lock if is_numpy else None  # type: ignore[attr-defined]
-    with lock if isinstance(lock, _RLock) else contextlib.nullcontext():
-        before, _ = _back_to_back(_reader(generator), _writer(generator, state))
-    return _with_lists(before)
+        return _exchange_python(generator, state)
+    if generator is _HOST_GENERATORS["numpy"]:
+        return _exchange_numpy(generator, state)
+    return _back_to_back(generator.get_state, _writer(generator, state))[0]
+
+
+def plain_state(state: Any) -> Any:
+    """Return a result of `exchange_state` as `get_state` would have given it."""
+    if type(state) is not bytes:
+        return state
+    *key, position = memoryview(state).cast("I")
+    return {"bit_generator": "MT19937", "state": {"key": key, "pos": position}, "has_gauss": 0, "gauss": 0.0}
 
 
 def same_state(first: Any, second: Any) -> bool:
@@ -100,6 +100,42 @@ def derived_seed(seed: int, name: str) -> int:
     False
     """
     return int(np.random.SeedSequence(seed, spawn_key=(*_POLICY_BRANCH, *name.encode())).generate_state(1)[0])
+
+
+def _exchange_python(generator: random.Random, state: Any) -> Any:
+    # Its own `getstate` and `setstate` are written in Python, around these.
+    version, words, gauss = state
+    native: Any = super(random.Random, generator)
+    words, other_gauss, *_ = _back_to_back(
+        native.getstate,
+        partial(getattr, generator, "gauss_next"),
+        partial(native.setstate, words),
+        partial(setattr, generator, "gauss_next", gauss),
+    )
+    return version, words, other_gauss
+
+
+def _exchange_numpy(generator: np.random.RandomState, state: Any) -> Any:
+    """Copy the Mersenne Twister's memory, as `get_state` and `set_state` would be a tenth of a VMAS step."""
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    # NumPy draws without the GIL, but under this lock. In older releases a thread could not take it twice.
+    with bits.lock if isinstance(bits.lock, _RLock) else contextlib.nullcontext():
+        if type(bits) is not np.random.MT19937:
+            return _with_lists(_back_to_back(_reader(generator), _writer(generator, plain_state(state)))[0])
+        memory = _memory_of(bits)
+        if type(state) is bytes:  # Setting the same bit generator drops the spare normal draw.
+            write = [partial(memory.__setitem__, slice(None), state), partial(np.random.set_bit_generator, bits)]  # type: ignore[attr-defined]
+        else:
+            write = [partial(generator.set_state, state)]
+        before, normal, after, *_ = _back_to_back(memory.tobytes, generator.standard_normal, memory.tobytes, *write)
+    # A normal draw that has moved nothing was the spare one, which lies outside that memory.
+    return plain_state(before) | {"has_gauss": 1, "gauss": normal} if after == before else before
+
+
+@lru_cache(1)
+def _memory_of(bits: np.random.MT19937) -> memoryview:
+    """Return the bytes of a Mersenne Twister: its 624 words, and then its position among them."""
+    return memoryview((ctypes.c_uint32 * 625).from_address(bits.ctypes.state_address)).cast("B")
 
 
 def _back_to_back(*calls: Callable[[], Any]) -> list[Any]:

@@ -234,12 +234,28 @@ def test_a_state_with_a_cuda_generator_loads_without_starting_cuda(company):
     assert torch.cuda.is_initialized() == started
 
 
-def test_an_exchange_keeps_the_spare_normal_draw():
-    for name, draw in (("python", random.gauss), ("numpy", np.random.randn)):
-        generator = rng.current_generator(name)
-        rng.set_seed(generator, 0)
+@pytest.mark.parametrize(("name", "draw"), [("python", random.gauss), ("numpy", np.random.randn)])
+@pytest.mark.parametrize("draws", [0, 1, 2, 311, 1000])
+def test_an_exchange_reads_what_the_generator_would_with_or_without_a_spare_normal_draw(name, draw, draws):
+    generator, other = rng.current_generator(name), stream().state_of(name)
+    rng.set_seed(generator, 0)
+    for _ in range(draws):
         draw()
-        before = rng.get_state(generator)
-        assert states.exchange_state(generator, stream().state_of(name)) == before
-        assert states.exchange_state(generator, before) == stream().state_of(name)
-        assert rng.get_state(generator) == before
+    before = rng.get_state(generator)
+    taken = states.exchange_state(generator, other)
+    assert states.plain_state(taken) == before
+    assert rng.get_state(generator) == other
+    assert states.plain_state(states.exchange_state(generator, taken)) == other
+    assert rng.get_state(generator) == before
+
+
+def test_a_fork_works_under_another_of_numpys_bit_generators(monkeypatch):
+    monkeypatch.setattr(isolation, "_is_alone", lambda: True)
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(0))
+    try:
+        with rng.forked():
+            drawn = np.random.rand()
+        assert drawn == np.random.rand() == np.random.RandomState(np.random.PCG64(0)).rand()
+    finally:
+        np.random.set_bit_generator(usual)
