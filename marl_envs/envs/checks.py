@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -114,8 +113,10 @@ def checked_outputs(specs: FlatSpecs, outputs: Leaves, required: Table, source: 
     return checked
 
 
-def returned_leaves(result: Any, source: str) -> Leaves:
-    """Flatten what a hook returned."""
+def returned_leaves(result: Any, given: TensorDictBase, source: str) -> Leaves:
+    """Flatten what a hook returned for the input `given`."""
+    if result is given:
+        raise RuntimeError(f"{source} returned its input. It must return a new TensorDict and leave its input alone.")
     if not isinstance(result, TensorDictBase | Mapping):
         raise TypeError(f"{source} must return a TensorDict, got {type(result).__name__}.")
     return flatten(result)
@@ -127,8 +128,8 @@ def check_for_nan(specs: FlatSpecs, leaves: Leaves, on_host: bool, pending: Pend
         if (value := leaves.get(key)) is None:
             continue
         if on_host and value.is_cpu and value.dtype is not torch.bfloat16:
-            least = np.minimum.reduce(to_host(value), None)
-            if least == least:
+            array = to_host(value)
+            if not math.isnan(array.item(array.argmin())):  # Which finds a NaN first, and starts faster than `min`.
                 continue
         pending.add(Check(value.isnan(), partial(_nan_error, specs, key)))
 
@@ -150,7 +151,7 @@ def _plainly_valid(value: Tensor, spec: Leaf, clipped: bool) -> bool:
     if interval is None or not value.numel() or value.dtype == torch.bfloat16:
         return False
     array = to_host(value)
-    return bool(interval[0] <= np.minimum.reduce(array, None) and np.maximum.reduce(array, None) <= interval[1])
+    return bool(interval[0] <= array.item(array.argmin()) and array.item(array.argmax()) <= interval[1])
 
 
 def _place(specs: FlatSpecs, key: Key, marked: Array, named: bool = True) -> str:

@@ -119,7 +119,7 @@ def complete_reset(
         signals = dict(signals)
         for group, key in specs.masks.items():
             fresh = specs.levels[group].spread(touched)[..., 0]
-            signals[key] = pick(fresh, signals.get(key, True), state.acting[key])
+            signals[key] = pick(fresh, signals[key], state.acting[key]) if key in signals else state.acting[key] | fresh
     flags = rules.restart(specs.levels, state.flags, masks)
     return publish(specs, after_starting(state, masks), leaves, signals, flags, state.flags_before)
 

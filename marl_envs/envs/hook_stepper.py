@@ -77,13 +77,12 @@ class HookStepper(Stepper):
 
     def _call(self, hook: str, given: Leaves, options: Options) -> Leaves:
         env = self.env
-        td = nest(given, self.specs.nodes, self.specs.device)
-        result, source = getattr(env, hook)(td, **options), f"{type(env).__name__}.{hook}"
-        if result is td:
-            raise RuntimeError(
-                f"{source} returned its input. It must return a new TensorDict and leave its input alone."
-            )
-        outputs = returned_leaves(result, source)
+        call, source = getattr(env, hook), f"{type(env).__name__}.{hook}"
+        if vars(type(env)).get("_flat"):  # As on a bundled transform: its hooks take and return plain leaves.
+            outputs = call(given, **options)
+        else:
+            td = nest(given, self.specs.nodes, self.specs.device)
+            outputs = returned_leaves(call(td, **options), td, source)
         if getattr(type(env), "_info_may_grow", False):
             outputs = self._with_late_info(outputs)
         required: Table = self.specs.step_outputs if hook == "_step" else self.specs.observations

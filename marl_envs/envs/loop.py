@@ -12,7 +12,7 @@ from marl_envs.envs.buffer import BatchBuffer
 from marl_envs.envs.checks import declared_inputs
 from marl_envs.envs.clear_flags import ClearFlags
 from marl_envs.envs.mdp import fitted_nodes, require_fit, same_value
-from marl_envs.envs.policy import Policy, by_group, call_policy, declared_outputs, is_by_group, random_inputs_of
+from marl_envs.envs.policy import Act, Policy, by_group, call_policy, declared_outputs, is_by_group, random_inputs_of
 from marl_envs.envs.run_state import Options, masks_by_options
 from marl_envs.envs.stepper import Carry, Stepper
 from marl_envs.envs.transition import Transition, carried_memory, screen, take_step
@@ -70,6 +70,7 @@ class RolloutLoop:
         self._last: Transition | None = None
         self._clear_flags = ClearFlags(specs.no_flags)
         self._presumed: list[Key] = []
+        self._has_large_leaves = specs.device == CPU and specs.transition_nbytes >= 2**23
         self._note_state()
         declared, is_whole = self._declared_outputs(policy)
         self.declared = declared if is_whole else None
@@ -81,7 +82,7 @@ class RolloutLoop:
         """Play on with `policy`, or refuse it."""
         self._random_keys, self._checked_shape = random_inputs_of(policy, self.stepper.specs), list[Any]()
         self._by_group: Any = policy if is_by_group(policy) else None
-        self.policy: Policy | None = None if policy is None else partial(through, policy)
+        self.policy: Act | None = None if policy is None else partial(through, policy)
 
     @property
     def stepped_elsewhere(self) -> bool:
@@ -156,7 +157,8 @@ class RolloutLoop:
         if self.policy_device == stepper.specs.device:
             # The policy gets copies, which it may change in place.
             clear = {} if stepper.state.any_flags or self.policy_device != CPU else self._clear_flags.get()
-            return self._call_policy({key: clear[key] if key in clear else each.clone() for key, each in given.items()})
+            copy = _copy_on_host if self._has_large_leaves and stepper.state.on_host else torch.Tensor.clone
+            return self._call_policy({key: clear[key] if key in clear else copy(each) for key, each in given.items()})
         sent = moved(given, self.policy_device)
         writes = {key: write_count(value) for key, value in sent.items()}
         now, memory = self._call_policy(sent)
@@ -168,7 +170,7 @@ class RolloutLoop:
         now = given | self.memory
         td = nest(now, self.nodes, self.policy_device)
         try:
-            out = call_policy(self.policy, td)  # type: ignore[arg-type]
+            out = self.policy(td)  # type: ignore[misc]
         except RuntimeError as error:
             if "device" in str(error) and self.policy_device == self.stepper.specs.device and len(error.args) == 1:
                 error.args = (
@@ -221,7 +223,8 @@ class RolloutLoop:
         return self.act()
 
     def _advance(self, output: PolicyOutput, reset: bool) -> Transition:
-        self._last = transition = take_step(self.stepper, output.now, reset)
+        transition = take_step(self.stepper, output.now, reset)
+        self._last = Transition({}, transition.results, transition.inputs, voided=False)
         self._note_state()
         self._start = {}
         if not (output.memory or self._blank):
@@ -300,6 +303,12 @@ def reset_each(stepper: Stepper, masks: Masks, inputs: Leaves, options: Sequence
         for own, own_masks in masks_by_options(stepper.specs.levels, masks, options):
             stepper.reset(own_masks, inputs, own)
     screen(stepper, stepper.state.current)
+
+
+def _copy_on_host(value: torch.Tensor) -> torch.Tensor:
+    """Copy through NumPy if possible. glibc cannot reuse torch's large aligned blocks, so the heap would grow."""
+    plain = value.is_cpu and not value.requires_grad and value.dtype is not torch.bfloat16
+    return torch.from_numpy(value.numpy().copy()) if plain else value.clone()
 
 
 def _fits(value: object, spec: Leaf) -> bool:

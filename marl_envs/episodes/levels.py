@@ -1,5 +1,6 @@
 """The tree of levels: the root, its teams and groups, and any other node with flags."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -42,13 +43,7 @@ class Level:
         """Reduce an array of a level below to this level's shape: True where any entry is."""
         if below.shape == self.shape:
             return below
-        if not isinstance(below, np.ndarray):
-            return below.flatten(len(self.shape) - 1).any(-1, keepdim=True)
-        # NumPy reduces along a short last axis slowly, and few entries are ever set.
-        found = np.zeros(self.shape, bool)
-        if below.size:
-            found.reshape(-1)[np.flatnonzero(below) // (below.size // found.size)] = True
-        return found
+        return below.reshape(*self.shape[:-1], math.prod(below.shape[len(self.shape) - 1 :])).any(-1, keepdims=True)
 
 
 Levels = dict[Key, Level]

@@ -64,7 +64,7 @@ class VmasEnv(Forwarding, me.EnvBase):
     """
 
     natively_batched = True
-    _info_may_grow = True
+    _info_may_grow = _flat = True
 
     def __init__(
         self,
@@ -218,7 +218,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         self._spaces.refuse_padding(inputs)
 
     def _step(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
-        actions = {key: tensordict.get(key) for key in self._action_keys}
+        actions = {key: tensordict[key] for key in self._action_keys}
         if self.frame_skip == 1:
             return self._finished(self._in_own_modes(self._one_step, actions))
         return self._finished(
@@ -254,11 +254,11 @@ class VmasEnv(Forwarding, me.EnvBase):
 
     def _reset(self, tensordict: TensorDictBase, **options: Any) -> dict[Key, Tensor]:
         if self._fused is not None and self._fused.tracing:
-            return self._finished(self._fused.reset(tensordict.get("_reset")))
+            return self._finished(self._fused.reset(tensordict["_reset",]))
         if options.keys() - private.reset_options(self.unwrapped).keys():
             building.require_reset_options(self.unwrapped.scenario, options)
         private.set_reset_options(self.unwrapped, options)
-        targets = tensordict.get("_reset").cpu().numpy().nonzero()[0]
+        targets = tensordict["_reset",].cpu().numpy().nonzero()[0]
         # A scenario whose dataset was rewound has no state yet that a partial reset could keep.
         if len(targets) < self._layout.num_envs and not self._rewound:
             return self._finished(self._in_own_modes(self._resets.some, targets))

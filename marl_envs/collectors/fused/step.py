@@ -151,7 +151,7 @@ class FusedStep:
 
         def call(td: Any) -> Any:
             with _without_dynamo(), profiled(note):
-                return policy(td)  # type: ignore[misc, operator]
+                return policy(td)  # type: ignore[misc]
 
         loop.policy = None if policy is None else call
         try:
