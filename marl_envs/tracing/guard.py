@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_envs.tracing.paths import PLAIN, Attributes, Items, Path
+from marl_envs.tracing.paths import PLAIN, Attributes, Items, Path, cells_of, declared_slots, refill
 from marl_envs.tracing.scope import Scope, inherited_attributes, is_trusted, with_nested
 
 _BY_VALUE = (*PLAIN, slice, types.EllipsisType, torch.finfo, torch.iinfo, np.dtype)
@@ -127,7 +127,7 @@ class StateGuard:
 
         def restore() -> None:
             for container, content in containers:
-                _refill(container, content)
+                refill(container, content)
             for holder, key, value in slots:
                 if holder[key] is not value:
                     owner = self._namespaces.get(id(holder))
@@ -234,8 +234,8 @@ class StateGuard:
                 self._instance(path, value)
 
     def _function(self, path: Path, function: types.FunctionType) -> None:
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if name != "__class__" and cell != types.CellType():  # an empty cell raises when read
+        for name, cell in cells_of(function).items():
+            if name != "__class__":
                 self._enter(path, Attributes(cell), ["cell_contents"], [name])
         if self._scope and self._scope.engine.is_user_code(self._scope.codes[function.__code__]):
             self._enter(path, Attributes(function), ["__code__"])  # a notebook's autoreload replaces it
@@ -271,14 +271,7 @@ class StateGuard:
             self._objects.append(value)
             self._sized.append(vars(value))
             self._enter(path, vars(value), self._read_from(value))
-        slots = [
-            name
-            for base in kind.__mro__
-            if "__slots__" in vars(base)
-            for name, member in vars(base).items()
-            if isinstance(member, types.MemberDescriptorType) and hasattr(value, name)
-        ]
-        if slots:
+        if slots := [name for name in declared_slots(kind) if hasattr(value, name)]:
             self._enter(path, Attributes(value), self._named(slots))
         self._queue.append(((kind.__name__,), (kind,), 0))
 
@@ -287,14 +280,6 @@ def _holds_tensors(value: Any) -> bool:
     """Return whether `value` is a plain or a named tuple with a tensor in it."""
     is_tuple = type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make"))
     return is_tuple and any(isinstance(item, Tensor) or _holds_tensors(item) for item in value)
-
-
-def _refill(container: Any, content: Any) -> None:
-    if len(container) != len(content) or not all(map(is_, container, content)):
-        container.clear()
-        container.update(content) if isinstance(container, dict | set) else container.extend(content)
-    elif isinstance(container, dict):
-        container.update({key: value for key, value in content.items() if container[key] is not value})
 
 
 def _is_library(value: Any) -> bool:

@@ -24,44 +24,13 @@ TRUSTED = frozenset(
 )
 _IMPURE_BUILTINS = {"print", "open", "input", "exec", "eval", "breakpoint", "globals", "fromfile"}
 _PURE_OWNERS: tuple[type, ...] = (
-    *(
-        str,
-        bytes,
-        int,
-        float,
-        complex,
-        tuple,
-        list,
-        dict,
-        set,
-        frozenset,
-        deque,
-        range,
-        slice,
-        property,
-        type({}.keys()),
-    ),
-    *(
-        types.MappingProxyType,
-        types.GeneratorType,
-        contextvars.ContextVar,
-        torch.Tensor,
-        np.ndarray,
-        np.generic,
-        np.ufunc,
-    ),
+    *(str, bytes, int, float, complex, range, slice, property, contextvars.ContextVar, types.GeneratorType),
+    *(tuple, list, dict, set, frozenset, deque, type({}.keys()), types.MappingProxyType),
+    *(torch.Tensor, np.ndarray, np.generic, np.ufunc),
 )
-_BY_ANY_NAME = {
-    "getattr",
-    "setattr",
-    "hasattr",
-    "vars",
-    "__dict__",
-    "__getattribute__",
-    "attrgetter",
-    "copy",
-    "deepcopy",
-}
+_BY_ANY_NAME = frozenset(
+    {"getattr", "setattr", "hasattr", "vars", "__dict__", "__getattribute__", "attrgetter", "copy", "deepcopy"}
+)
 
 
 def is_trusted(module: object) -> bool:

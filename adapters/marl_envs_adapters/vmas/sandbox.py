@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import random
 import types
 import warnings
 from collections import Counter, deque
@@ -14,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_envs.tracing.paths import Attributes, Path
+from marl_envs import rng
+from marl_envs.tracing.paths import Attributes, Path, refill
 from marl_envs_adapters.vmas.private import Sim
 from marl_envs_adapters.vmas.state import Slot, is_plain, kind_of, roots
 
@@ -107,27 +107,7 @@ def same(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or (a.is_floating_point() and bool(((a == b) | (a.isnan() & b.isnan())).all()))
 
 
-def generator_state(generator: Any) -> Any:
-    """Return the state of a torch, NumPy or Python generator."""
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
-
-
 def _comparable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return tuple((key, _comparable(item)) for key, item in value.items())
     if isinstance(value, Tensor | np.ndarray):
         array = np.asarray(value)
         return array.shape, array.tobytes()
@@ -150,7 +130,7 @@ def summarise(sim: Sim, slots: dict[Path, Slot]) -> dict[Path, Any]:
         elif kind == "set":
             summary[path] = frozenset(value)
         elif kind in ("array", "generator"):
-            summary[path] = kind, _comparable(value if kind == "array" else generator_state(value))
+            summary[path] = kind, _comparable(value if kind == "array" else rng.get_state(value))
         elif kind in ("function", "bound"):
             code = getattr(value, "__code__", None) or getattr(value, "__name__", kind)
             summary[path] = code, *filter(is_plain, getattr(value, "__defaults__", None) or ())
@@ -245,7 +225,7 @@ class Sandbox:
         if kind == "object":
             value, kind = getattr(value, "__dict__", None), "dict"
         if kind == "generator":
-            self._contents[id(value)] = value, generator_state(value)
+            self._contents[id(value)] = value, rng.get_state(value)
         elif isinstance(value, dict | list | deque | set) or (kind == "array" and value.flags.writeable):
             self._contents[id(value)] = value, dict(value) if kind == "dict" else value.copy()
 
@@ -285,16 +265,12 @@ class Sandbox:
     def __exit__(self, *_: object) -> None:
         self.stop_watching()
         for value, content in self._contents.values():
-            if isinstance(value, dict | set):
-                value.clear()
-                value.update(content)
-            elif isinstance(value, list | deque):
-                value.clear()
-                value.extend(content)
+            if isinstance(value, dict | set | list | deque):
+                refill(value, content)
             elif isinstance(value, np.ndarray):
                 value[...] = content
             else:
-                set_generator_state(value, content)
+                rng.set_state(value, content)
         for slot, value in self._others:
             if slot.get() is not value:
                 slot.set(value)

@@ -17,10 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_envs.tracing.paths import Attributes, Path, show
-from marl_envs_adapters.vmas.sandbox import generator_state, set_generator_state
+from marl_envs import rng
+from marl_envs.tracing.paths import Attributes, Path, declared_slots, refill, show
 from marl_envs_adapters.vmas.scenario_info import ScenarioInfo
-from marl_envs_adapters.vmas.state import NOT_STATE, Slot, cells, declared_slots, is_plain, kind_of, roots, walk
+from marl_envs_adapters.vmas.state import NOT_STATE, Slot, cells, is_plain, kind_of, roots, walk
 
 _AS_THEY_ARE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.Size)
 _CONTAINERS = {"list": list, "deque": deque, "set": set, "dict": dict}
@@ -96,7 +96,7 @@ class _Encoder:
                 return None, value.shape, self.encode(value.ravel().tolist(), path)
             return value.dtype.str, value.shape, value.tobytes()
         if kind == "generator":
-            return self.encode(generator_state(value), path)
+            return self.encode(rng.get_state(value), path)
         if kind in ("list", "set"):
             return getattr(value, "maxlen", None), [self.encode(item, (*path, i)) for i, item in enumerate(value)]
         if kind == "dict":
@@ -208,19 +208,17 @@ class _Decoder:
 
     def _refill(self, kind: str, value: Any, content: Any, path: Path) -> None:
         if kind == "generator":
-            set_generator_state(value, self.decode(content, _ABSENT, path))
+            rng.set_state(value, self.decode(content, _ABSENT, path))
         elif kind in ("list", "set"):
             olds = dict(enumerate(value))
             items = [self.decode(item, olds.get(i, _ABSENT), (*path, i)) for i, item in enumerate(content[1])]
-            value.clear()
-            value.update(items) if kind == "set" else value.extend(items)
+            refill(value, items)
         elif kind == "dict":
             olds, pairs = dict(value), {}
             for key, item in content:
                 key = self.decode(key, _ABSENT, path)
                 pairs[key] = self.decode(item, olds.get(key, _ABSENT), (*path, str(key)))
-            value.clear()
-            value.update(pairs)
+            refill(value, pairs)
         elif kind == "function":
             for at, slot in _held(path, value):
                 if at[-1] in content[1]:

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,7 +29,6 @@ def shifted(tensor: Tensor, direction: int) -> Tensor:
     return tensor + 1 if direction > 0 else torch.zeros_like(tensor)
 
 
-@lru_cache(maxsize=4096)
 def _family(path: Path) -> Path:
     return tuple(re.sub(r"\d+", "", str(part)) for part in path)
 

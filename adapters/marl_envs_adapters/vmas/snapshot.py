@@ -1,13 +1,12 @@
 """Records a simulator's state, so that single parts of it can be put back later."""
 
-from collections import deque
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from marl_envs.tracing.paths import Path
+from marl_envs.tracing.paths import Path, refill
 from marl_envs_adapters.vmas.sandbox import same
 from marl_envs_adapters.vmas.state import Slot, kind_of
 
@@ -67,6 +66,5 @@ def _refilled(value: Any, content: Any) -> Any:
             return content.clone()
         value[...] = content
     elif not isinstance(value, frozenset):
-        value.clear()
-        value.extend(content) if isinstance(value, list | deque) else value.update(content)
+        refill(value, content)
     return value

@@ -14,16 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_envs.tracing.paths import PLAIN, Attributes, Items, Path
+from marl_envs.tracing.paths import PLAIN, Attributes, Items, Path, cells_of, declared_slots
 from marl_envs_adapters.vmas.private import Sim
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _KINDS: dict[str, Any] = {
     "plain": PLAIN,
     "tensor": Tensor,
     "array": np.ndarray,
     "set": set | frozenset,
-    "generator": GENERATORS,
+    "generator": (torch.Generator, np.random.Generator, np.random.RandomState, random.Random),
     "fixed": (type, types.ModuleType, logging.Logger, pathlib.PurePath, re.Pattern),
     "tuple": tuple,
     "list": list | deque,
@@ -51,9 +50,6 @@ class Slot(NamedTuple):
 
     def set(self, value: Any) -> None:
         self.holder[self.key] = value
-
-
-_new_slot = functools.partial(tuple.__new__, Slot)  # a third of the cost of calling the class
 
 
 @functools.lru_cache(maxsize=1024)
@@ -137,33 +133,16 @@ def _children(
 
 def _attributes(path: Path, owner: Any, names: Collection[str] | None) -> list[tuple[Path, Slot]]:
     holder = getattr(owner, "__dict__", {})
-    found = [((*path, key), _new_slot((holder, key, owner))) for key in holder if names is None or key in names]
+    found = [((*path, key), Slot(holder, key, owner)) for key in holder if names is None or key in names]
     for key in declared_slots(type(owner)):
         if (names is None or key in names) and hasattr(owner, key):
             found.append(((*path, key), Slot(Attributes(owner), key, owner)))
     return found
 
 
-def declared_slots(cls: type) -> list[str]:
-    """Return the attributes that a class keeps in `__slots__`."""
-    if not hasattr(cls, "__slots__"):
-        return []
-    return [
-        name
-        for base in cls.__mro__
-        if vars(base).get("__slots__")
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    ]
-
-
 def cells(path: Path, function: types.FunctionType) -> Iterator[tuple[Path, Slot]]:
     """Yield the slots of a function's closure."""
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            _ = cell.cell_contents
-        except ValueError:  # not yet bound
-            continue
+    for name, cell in cells_of(function).items():
         yield (*path, name), Slot(Attributes(cell), "cell_contents", function)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-import marl_envs.rng as rng
+from marl_envs import rng
 from marl_envs_adapters.vmas.resets.starts import NotVectorisable
 from marl_envs_adapters.vmas.scenario_rng import ScenarioRng
 

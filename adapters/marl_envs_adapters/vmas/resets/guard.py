@@ -3,7 +3,6 @@
 from operator import getitem, is_
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from marl_envs.tracing.paths import Path
@@ -65,19 +64,10 @@ class Inputs:
     def bind(self, slots: dict[Path, Slot]) -> None:
         """Look in these slots from now on."""
         self._slots = [(path, slots.get(path), copy) for path, copy in self._copies.items()]
-        self._seen: dict[Path, tuple[Tensor, np.ndarray, bytes]] = {}
 
     def changed(self) -> Path | None:
         """Return a tensor whose values have changed. Version counters would miss a write through NumPy or `.data`."""
         for path, slot, copy in self._slots:
-            live = None if slot is None else slot.holder[slot.key]
-            seen = self._seen.get(path)
-            if seen is not None and seen[0] is live and not live.requires_grad and seen[1].tobytes() == seen[2]:
-                continue
-            if not (isinstance(live, Tensor) and same(live, copy)):
+            if not (slot is not None and isinstance(live := slot.get(), Tensor) and same(live, copy)):
                 return path
-            if type(live) is Tensor and live.is_cpu and not live.requires_grad and live.element_size() != 2:
-                array = live.numpy()
-                array = array[tuple(slice(None if stride else 1) for stride in array.strides) or ...]
-                self._seen[path] = live, array, array.tobytes()
         return None
