@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Self, cast
 
 from tensordict import TensorDict
 
-from marl_envs.collectors.episodes import REAL_FRAMES
 from marl_envs.collectors.policies import NotPartOfAPolicy
 from marl_envs.collectors.policy_state import PolicyState
 from marl_envs.counts import checked_count
 from marl_envs.envs.policy import Policy, require_callable
+from marl_envs.learn.sequences import REAL_FRAMES
 from marl_envs.moments import Statistics
 
 ResetOptions = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None

@@ -17,6 +17,7 @@ from marl_envs.envs.checkpoint import Snapshot
 from marl_envs.envs.declared import stepper_of
 from marl_envs.envs.policy import Policy, is_random, random_inputs_of
 from marl_envs.envs.stepper import Stepper
+from marl_envs.leaves import Key
 from marl_envs.moments import Statistics, totals
 from marl_envs.runners.copies import built
 from marl_envs.seeds import copy_seed, next_seed
@@ -54,12 +55,17 @@ def evaluating(
             yield stepper
 
 
+def _is_observed(stepper: Stepper, key: Key) -> bool:
+    """Say whether a norm's `key` is an observation's, rather than a reward's. A later transform may have removed it."""
+    return "observation" in key or any(key in layer.specs.observations for layer in stepper.layers())
+
+
 def _take_statistics(stepper: Stepper, statistics: Statistics) -> None:
     own = stepper.statistics().keys()
     if missing := own - statistics.keys():
         kind, _, key = min(missing)
         raise ValueError(f"These statistics lack those of the env's {kind} for {key!r}. Pass collector.statistics().")
-    if unscaled := {key for *_, key in statistics if "observation" in key} - {key for *_, key in own}:
+    if unscaled := {key for *_, key in statistics if _is_observed(stepper, key)} - {key for *_, key in own}:
         raise ValueError(
             f"These statistics scale {min(unscaled)!r}, and the env has no norm for it, so the policy would get "
             "unscaled observations. Give the env the ObservationNorm that it had in training."
@@ -70,7 +76,7 @@ def _take_statistics(stepper: Stepper, statistics: Statistics) -> None:
 def _scale_as_in_training(stepper: Stepper, policy: Policy | None) -> None:
     """Give each observation norm that has seen nothing the statistics of the collector that plays `policy`."""
     own = totals(stepper.statistics())
-    unfitted = {name for name in own if name[-1][-1] != "reward" and not own[name]["count"].any()}
+    unfitted = {name for name in own if _is_observed(stepper, name[-1]) and not own[name]["count"].any()}
     if not unfitted:
         return
     for collector in open_collectors:

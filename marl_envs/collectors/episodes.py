@@ -11,10 +11,10 @@ from marl_envs.collectors.schedule import EpisodeSchedule
 from marl_envs.envs.buffer import BatchBuffer, nest_in_time
 from marl_envs.envs.flat_specs import FlatSpecs
 from marl_envs.envs.loop import RolloutLoop
+from marl_envs.learn.sequences import REAL_FRAMES
 from marl_envs.leaves import Form, Key, Leaves, Nodes, to_device
 from marl_envs.memory import require_memory
 
-REAL_FRAMES = ("collector", "mask")
 _PIECE_STEPS, _PIECE_BYTES = 64, 2**25
 
 

@@ -20,7 +20,8 @@ from marl_envs.envs.run_state import Options, checked_options
 from marl_envs.envs.stepper import Stepper
 from marl_envs.episodes.arrays import as_tensor
 from marl_envs.episodes.masks import read_masks
-from marl_envs.leaves import CPU, Leaves, nest, owner, resolve_device, return_key, to_device, to_host, where
+from marl_envs.learn.scoring import final_info, share_of, shared_rewards
+from marl_envs.leaves import CPU, Leaves, nest, resolve_device, return_key, to_device, to_host, where
 from marl_envs.memory import require_memory
 from marl_envs.moments import Statistics
 from marl_envs.registry import make
@@ -137,11 +138,7 @@ class _Tally:
         self.stepper, self.episodes, specs = stepper, episodes, stepper.specs
         self.envs, self.ndim = specs.batch_size.numel(), len(specs.batch_size)
         self.own = {return_key(key): key for key in specs.rewards}
-        # A group with no reward shares the nearest one above it.
-        paid = {key[:-1]: key for key in specs.rewards if key[-1] == "reward"}
-        rewarded = {specs.level_of[key] for key in specs.rewards}
-        unpaid = [group for group in specs.masks if group not in rewarded]
-        self.shared = {(*group, "return"): paid[above] for group in unpaid if (above := owner(group, paid)) in paid}
+        self.shared = shared_rewards(specs.masks, specs.rewards)
         shapes = {key: specs.rewards[reward].shape[self.ndim :] for key, reward in self.own.items()}
         for key, reward in self.shared.items():
             shapes[key] = specs.nodes[key[:-1]][self.ndim :] + specs.rewards[reward].shape[-1:]
@@ -158,13 +155,10 @@ class _Tally:
     def add(self, now: Leaves, after: Leaves, envs: np.ndarray, numbers: np.ndarray) -> None:
         """Count one step, on which these `envs` finished the episodes of these `numbers`."""
         specs, state = self.stepper.specs, self.stepper.state
-        wanted = {key: after[key] for key in specs.rewards} | {key: now[(*key[:-1], "done")] for key in self.shared}
-        rows = {key: self._rows(value.double()) for key, value in moved(wanted, CPU).items()}
-        for key, reward in self.own.items():
-            self.running[key] += rows[reward]
-        for key, reward in self.shared.items():
-            ended, paid = rows[key], rows[reward]
-            self.running[key] += np.where(ended, 0, paid.reshape(*paid.shape[:-1], *[1] * (ended.ndim - paid.ndim), -1))
+        paid = {key: after[reward] for key, reward in self.own.items()}
+        paid |= {key: share_of(after[reward], now[(*key[:-1], "done")]) for key, reward in self.shared.items()}
+        for key, value in moved(paid, CPU).items():
+            self.running[key] += to_host(value.double()).reshape(self.running[key].shape)
         if state.any_flags:
             for key, sums in self.running.items():
                 self.returns[key][numbers] = sums[envs]
@@ -197,8 +191,5 @@ class _Tally:
             done, value = specs.levels[specs.level_of[key]].done, after[key]
             gone = as_tensor(state.flags_before[done], specs.device)
             self.left_with[key] = where(gone, self.left_with.get(key, value.new_zeros(())), value)
-            info[key] = torch.where(value == 0, self.left_with[key], value)
+            info[key] = final_info(value, self.left_with[key])
         return info
-
-    def _rows(self, value: torch.Tensor) -> np.ndarray:
-        return to_host(value).reshape(self.envs, *value.shape[self.ndim :])

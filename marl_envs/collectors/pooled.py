@@ -33,6 +33,8 @@ from marl_envs.envs.run_state import checked_options
 from marl_envs.envs.stepper import Call, Stepper
 from marl_envs.leaves import CPU, resolve_device
 from marl_envs.moments import Statistics, joined, pooled, totals
+from marl_envs.runners.base import seed_copy
+from marl_envs.runners.copies import require_same_specs, separated_seeds
 from marl_envs.saving import State, load_or_roll_back, seal
 from marl_envs.seeds import checked_seed, copy_seed, next_seed
 from marl_envs.specs.base import Device
@@ -340,24 +342,14 @@ class PooledCollector(CollectorBase):
         return PolicyCopy.of(placed(self.policy, CPU if moves else None), self._policy_state, version, to_cpu)
 
     def _compare_envs(self) -> int:
-        """Refuse workers whose batches would not fit together, and return the number of envs in each."""
+        """Refuse workers whose batches would not fit together, part their streams, and return the envs in each."""
         reports: list[EnvReport] = self._pool.call("describe")
-        specs = [report.specs for report in reports]
-        for index, other in enumerate(specs[1:], 1):
-            if found := list(specs[0].differences(other)):
-                raise ValueError(
-                    f"The specs of worker {index}'s env differ from those of worker 0's: {'; '.join(found)}. "
-                    "All workers need the same specs."
-                )
-        self._separate_streams([report.seed for report in reports])
-        return int(specs[0].batch_size.numel())
-
-    def _separate_streams(self, seeds: list[int | None]) -> None:
-        """Give each worker whose factory fixed the same seed as another's a stream from that seed and its index."""
-        twins = {index: seed for index, seed in enumerate(seeds) if seed is not None and seeds.count(seed) > 1}
-        for index, seed in twins.items():
-            self._pool.send(index, "seed_env", copy_seed(seed, index))
-        self._pool.gather(twins)
+        require_same_specs([report.specs for report in reports], "worker")
+        seeds = separated_seeds([report.seed for report in reports])
+        for index, seed in seeds.items():
+            self._pool.send(index, "tell_env", functools.partial(seed_copy, seed=seed))
+        self._pool.gather(seeds)
+        return int(reports[0].specs.batch_size.numel())
 
     @property
     def _source(self) -> dict[str, str]:

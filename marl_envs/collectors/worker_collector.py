@@ -115,9 +115,6 @@ class WorkerCollector(Collector):
     def tell_env(self, call: Call) -> Any:
         return call(self._stepper)
 
-    def seed_env(self, seed: int) -> None:
-        self.env.set_seed(seed)
-
     def collect(
         self,
         policy: PolicyCopy | None,

@@ -4,7 +4,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marl_envs.learn.sequences import REAL_FRAMES, Key, check_time_is_last, episode_starts, full_key
+from marl_envs.learn.sequences import REAL_FRAMES, check_time_is_last, episode_starts
+from marl_envs.leaves import Key, as_key
 
 
 @torch.no_grad()
@@ -47,12 +48,12 @@ def gae(
         if not 0 <= factor <= 1:
             raise ValueError(f"{name} must lie between 0 and 1, got {factor}.")
     check_time_is_last(batch)
-    key = full_key(group or ())
+    key = as_key(group or ())
     rows = _GroupRows(batch, key)
     if team is None:
         level, reward = key[:-1] if late_rewards else key, rows.reward()
     else:
-        level, reward = full_key(team), rows.team_reward(full_key(team))
+        level, reward = as_key(team), rows.team_reward(as_key(team))
     time = batch.ndim - 1
 
     ends, terminated = rows.ends(level)

@@ -9,8 +9,9 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from marl_envs.learn.sequences import REAL_FRAMES, Key, check_time_is_last, episode_starts, full_key, root_flag
-from marl_envs.leaves import return_key
+from marl_envs.learn.scoring import final_info, share_of, shared_rewards
+from marl_envs.learn.sequences import REAL_FRAMES, check_time_is_last, episode_starts, root_flag
+from marl_envs.leaves import Key, as_key, return_key
 
 Table = dict[Key, Tensor]
 """Tensors on the CPU, with a row for each episode."""
@@ -65,7 +66,7 @@ class EpisodeStats:
         for name in ("is_init", ("next", "done")):
             if batch.get(name, None) is None:
                 raise KeyError(f"EpisodeStats needs the root's {name!r} to find the episodes, and the batch lacks it.")
-        after = {full_key(key): value for key, value in batch.get("next").items(include_nested=True)}
+        after = {as_key(key): value for key, value in batch.get("next").items(include_nested=True)}
         axes = {key: tuple(node.shape[batch.ndim :]) for key, node in after.items() if isinstance(node, TensorDictBase)}
         leaves = {key: value for key, value in after.items() if isinstance(value, Tensor)}
         spans = _Spans(batch)
@@ -91,7 +92,7 @@ class EpisodeStats:
             if "info" in key or (flag is not None and (leaf.shape, leaf.dtype) == (flag.shape, flag.dtype)):
                 episodes["final", *key] = last = spans.at(leaf, spans.last[ended])
                 if ("final", *key) in sums:
-                    episodes["final", *key] = torch.where(last == 0, sums["final", *key][ended], last)
+                    episodes["final", *key] = final_info(last, sums["final", *key][ended])
         kept = max(self.window, len(ended) or len(self._recent[_LENGTH]))
         self._recent = _rows(_joined(self._recent, episodes), slice(-kept, None))
         self._open = _rows(still_open, slice(-max(_MOST_OPEN, 16 * batch.shape[:-1].numel()), None))
@@ -187,23 +188,17 @@ class _Spans:
 
 def _rewards(batch: TensorDictBase, after: Table, axes: Mapping[Key, tuple[int, ...]]) -> Table:
     """Return what each step pays, under the key of its return."""
-    rewards: Table = {}
-    paid: set[Key] = set()
-    for key, value in after.items():
-        if {"info", "observation", "state", "state_value"} & set(key):
-            continue
-        # Only a reward is under "next" alone.
-        if "reward" in key or (value.is_floating_point() and batch.get(key, None) is None):
-            rewards[return_key(key)] = value
-            paid.update(key[:depth] for depth in range(len(key)))
-    # A group with no reward shares the nearest one above it, while the agent lives.
-    for group in (node for node in axes if axes[node] and node not in paid and (*node, "done") in after):
-        above = ((*group[:depth], "reward") for depth in reversed(range(len(group))))
-        if (shared := next((after[key] for key in above if key in after), None)) is not None:
-            dead = batch.get((*group, "done"))
-            shared = shared.reshape(*shared.shape[:-1], *[1] * (dead.ndim - shared.ndim), -1)
-            rewards[*group, "return"] = torch.where(dead, 0, shared)
-    return rewards
+    # Only a reward is under "next" alone.
+    own = [
+        key
+        for key, value in after.items()
+        if {"info", "observation", "state", "state_value"}.isdisjoint(key)
+        and ("reward" in key or (value.is_floating_point() and batch.get(key, None) is None))
+    ]
+    shared = shared_rewards((node for node in axes if axes[node] and (*node, "done") in after), own)
+    return {return_key(key): after[key] for key in own} | {
+        key: share_of(after[reward], batch.get((*key[:-1], "done"))) for key, reward in shared.items()
+    }
 
 
 def _lost(batch: TensorDictBase, after: Table) -> Tensor:

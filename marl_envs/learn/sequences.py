@@ -6,7 +6,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-Key = tuple[str, ...]
+from marl_envs.leaves import Key, as_key
+
 REAL_FRAMES = ("collector", "mask")
 """False on padding. TorchRL's padded trajectories use the same key."""
 
@@ -83,11 +84,6 @@ def episode_starts(batch: TensorDictBase) -> Tensor:
     return starts
 
 
-def full_key(key: str | Key) -> Key:
-    """Spell a key as a tuple."""
-    return (key,) if isinstance(key, str) else tuple(key)
-
-
 def _device(batch: TensorDictBase) -> torch.device | None:
     """Return the device of the tensors: a TensorDict need not have a device of its own."""
     return next((leaf.device for leaf in batch.values(include_nested=True, leaves_only=True)), None)
@@ -112,7 +108,7 @@ def _gather(batch: TensorDictBase, first: Tensor, lengths: Tensor, width: int) -
         padding = ~real
         for key, leaf in rows.items(include_nested=True, leaves_only=True):
             # With no legal action, a masked softmax would give NaN, which survives multiplication by zero.
-            leaf[padding] = "action_mask" in full_key(key)
+            leaf[padding] = "action_mask" in as_key(key)
     if rows.get(REAL_FRAMES, None) is None:
         rows.set(REAL_FRAMES, real)
     rows.names = [None, "time"]

@@ -3,7 +3,6 @@
 import copy
 import operator
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import methodcaller
@@ -18,7 +17,7 @@ from marl_envs.envs.run_state import Options, RunState
 from marl_envs.envs.stepper import Call, Stepper, saved_copies
 from marl_envs.leaves import Leaves
 from marl_envs.moments import Statistics, totals
-from marl_envs.runners.copies import Profile
+from marl_envs.runners.copies import Profile, separated_seeds
 from marl_envs.saving import State
 from marl_envs.seeds import action_seed, copy_seed
 from marl_envs.specs import EnvSpecs
@@ -57,11 +56,9 @@ class RunnerStepper(Stepper):
 
     def separate_streams(self, seeds: Sequence[int | None]) -> None:
         """Give each of the copies that their factory seeded alike a stream derived from that seed and its index."""
-        counts = Counter(seed for seed in seeds if seed is not None)
-        shared = {index: seed for index, seed in enumerate(seeds) if seed is not None and counts[seed] > 1}
-        self.map_inner({index: partial(seed_copy, seed=copy_seed(seed, index)) for index, seed in shared.items()})
-        if len(shared) == self.count and len(counts) == 1:  # That is what seeding the batch does.
-            self.run.last_seed = seed = shared[0]
+        self.map_inner({index: partial(seed_copy, seed=own) for index, own in separated_seeds(seeds).items()})
+        if (seed := seeds[0]) is not None and seeds.count(seed) == self.count > 1:  # As if the batch had been seeded.
+            self.run.last_seed = seed
             self.env.rng.manual_seed(seed)
             self.run.action_rng.manual_seed(action_seed(seed))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from marl_envs.envs.info import info_forms, with_info
 from marl_envs.envs.stepper import Call, Stepper, Traits
 from marl_envs.leaves import Form, public_key
 from marl_envs.memory import require_memory, used_memory
+from marl_envs.seeds import copy_seed
 from marl_envs.specs import Bounded, EnvSpecs
 
 Factory = Callable[[], EnvBase]
@@ -135,13 +137,19 @@ def built(factory: Factory) -> EnvBase:
     return env
 
 
-def require_same_specs(specs: Sequence[EnvSpecs]) -> None:
+def require_same_specs(specs: Sequence[EnvSpecs], holder: str = "env") -> None:
     for index, other in enumerate(specs[1:], 1):
         if found := list(specs[0].differences(other)):
             raise ValueError(
-                f"The specs of env {index} differ from those of env 0: {'; '.join(found)}. "
-                "All envs of a runner need the same specs."
+                f"The specs of {holder} {index} differ from those of {holder} 0: {'; '.join(found)}. "
+                f"All {holder}s of a batch need the same specs."
             )
+
+
+def separated_seeds(seeds: Sequence[int | None]) -> dict[int, int]:
+    """Return a seed for each copy that its factory seeded like another, derived from that seed and its index."""
+    counts = Counter(seeds)
+    return {index: copy_seed(seed, index) for index, seed in enumerate(seeds) if seed is not None and counts[seed] > 1}
 
 
 def batch_specs(copies: Sequence[EnvSpecs]) -> EnvSpecs:

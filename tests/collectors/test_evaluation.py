@@ -236,6 +236,34 @@ def test_statistics_stand_still_in_an_env_that_is_built_for_the_evaluation():
     assert seen == {False}
 
 
+class Costly(Arena):
+    """Has a second reward and a second observation, neither of the usual name."""
+
+    def __init__(self):
+        super().__init__(lives=(99, 99))
+        self.observation_spec["radar"], self.reward_spec["cost"] = me.Unbounded((1,)), me.Unbounded((1,))
+
+    def _reset(self, tensordict):
+        return super()._reset(tensordict).set("radar", self.clock)
+
+    def _step(self, tensordict):
+        return super()._step(tensordict).set("radar", self.clock).set("cost", torch.full((1,), 3.0))
+
+
+@pytest.mark.filterwarnings("error")
+def test_observations_and_rewards_are_told_apart_by_the_specs():
+    def policy(td):
+        return td.set(("agents", "action"), torch.zeros(2, dtype=torch.int64))
+
+    training = me.TransformedEnv(Costly(), me.ObservationNorm(["radar"]), me.RewardNorm(keys=["cost"]))
+    with me.Collector(training, policy, frames_per_batch=8) as collector:
+        next(collector)
+        scores = me.evaluate(me.TransformedEnv(Costly(), me.RewardNorm(keys=["cost"])), policy, episodes=1)
+        assert scores["cost_return"].item() == 12
+        with pytest.raises(ValueError, match=r"scale \('radar',\), and the env has no norm"):
+            me.evaluate(Costly(), policy, statistics=collector.statistics())
+
+
 def test_statistics_that_the_env_would_not_use_are_refused():
     collector = me.Collector(me.TransformedEnv(Arena((2,)), me.ObservationNorm(), me.RewardNorm()), frames_per_batch=4)
     next(collector)

@@ -8,8 +8,9 @@ from marl_envs_adapters._games.conventions import ResetCall, Start
 from marl_envs_adapters._games.driver import Driver
 from marl_envs_adapters._games.episode import Episode, episode_seed
 from marl_envs_adapters._games.game_rng import GameRng
+from marl_envs_adapters._games.members import Path
 from marl_envs_adapters._games.quirks import carried_over
-from marl_envs_adapters._games.streams import Path, alike, find_generators, read_generators, write_generators
+from marl_envs_adapters._games.streams import alike, find_generators, read_generators, write_generators
 
 MOST_DRAWS = 1000
 """How many starts in a row may be over before their first step."""

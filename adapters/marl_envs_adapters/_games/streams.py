@@ -1,7 +1,7 @@
 """A game's own random stream: where its generators are, and their states as an episode begins."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -9,9 +9,7 @@ import numpy as np
 import torch
 
 from marl_envs import rng
-
-Path = tuple[str | int, ...]
-"""The way from a game to one of its generators: names of attributes, keys of dicts and positions in lists."""
+from marl_envs_adapters._games.members import Path, attributes
 
 _LEAVES = (str, bytes, int, float, np.ndarray, np.generic, torch.Tensor, type, ModuleType, FunctionType)
 _MOST_OBJECTS = 20_000
@@ -71,20 +69,12 @@ def _is_own_generator(value: object) -> bool:
     return rng.is_generator(value) and not rng.is_global(value)
 
 
-def _parts(holder: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(holder, list | tuple):
-        return enumerate(holder)
-    return iter(_entries(holder).items())
+def _parts(holder: Any) -> Iterable[tuple[Any, Any]]:
+    return enumerate(holder) if isinstance(holder, list | tuple) else _entries(holder).items()
 
 
 def _entries(holder: Any) -> dict[Any, Any]:
-    if isinstance(holder, dict):
-        return holder
-    try:
-        # Not `vars`, which a wrapper without a `__dict__` would pass on to what it wraps.
-        return object.__getattribute__(holder, "__dict__")
-    except AttributeError:
-        return {}
+    return holder if isinstance(holder, dict) else attributes(holder)
 
 
 def _follow(holder: Any, path: Path) -> Any:
