@@ -80,11 +80,8 @@ class Copies:
         try:
             yield
         except Exception as error:
-            self.name_the_copy(error)
+            error.add_note(f"Raised in env {self.progress[0]} of the batch.")
             raise
-
-    def name_the_copy(self, error: BaseException) -> None:
-        error.add_note(f"Raised in env {self.progress[0]} of the batch.")
 
     def _build(self, factories: Sequence[Factory]) -> None:
         """Build the copies, and stop as soon as the first ones show that the rest cannot fit."""

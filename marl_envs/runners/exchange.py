@@ -66,12 +66,9 @@ class Exchange:
         """Return new tensors on the CPU, each joined from its `pieces` along the first dimension."""
         leaves = {}
         for key in keys:
-            if (like := self._large.get(key)) is not None:
-                room = self._recycler.empty(key, like.shape, like.dtype)
-                array = np.concatenate([piece[key] for piece in pieces], out=room)
-            else:
-                array = pieces[0][key].copy() if len(pieces) == 1 else np.concatenate([each[key] for each in pieces])
-            leaves[key] = torch.from_numpy(array)
+            like = self._large.get(key)
+            room = None if like is None else self._recycler.empty(key, like.shape, like.dtype)
+            leaves[key] = torch.from_numpy(np.concatenate([piece[key] for piece in pieces], out=room))
         for key in self._disguised.keys() & leaves.keys():
             leaves[key] = leaves[key].view(self._disguised[key])
         return leaves

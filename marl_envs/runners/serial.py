@@ -142,11 +142,8 @@ class RowsStepper(SerialStepper):
         self.copies.progress = self._rows.progress = progress
 
     def _step(self, inputs: Leaves) -> Outcome:
-        try:
+        with self.copies.naming_the_copy():
             outcome = self._rows.step(self, inputs)
-        except Exception as error:
-            self.copies.name_the_copy(error)
-            raise
         self._follow_copies()
         return outcome
 

@@ -94,8 +94,7 @@ class Driver(ABC):
     def _open(self) -> None:
         agents = self.agents
         agents.ended, agents.leaving, agents.stale, agents.listed = set(), [], [], list(self.game.agents)
-        if agents.listed != agents.live:
-            self._set_live(agents.listed)
+        self._set_live(agents.listed)
 
     def _set_live(self, agents: Iterable[Any]) -> None:
         self.agents.live = list(agents)

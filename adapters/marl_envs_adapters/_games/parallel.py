@@ -75,7 +75,7 @@ class ParallelDriver(Driver):
         self._clear_stale()
         agents.listed = list(self.game.agents)
         listed, acted = set(agents.listed), set(agents.live)
-        joining = [] if listed <= acted else [a for a in agents.listed if a not in acted and a not in agents.ended]
+        joining = [a for a in agents.listed if a not in acted and a not in agents.ended]
         observations, rewards, terminations, truncations, infos = read_step(result, agents.live + joining, self.name)
         terminated = set(compress(terminations, terminations.values()))
         truncated = set(compress(truncations, truncations.values()))

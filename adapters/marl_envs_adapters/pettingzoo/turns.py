@@ -34,12 +34,8 @@ class TurnDriver(Driver):
 
     @staticmethod
     def is_over_at_start(game: Any, start: Start) -> bool:
-        flags = game.terminations, game.truncations
-        agents = game.agents
-        if not (any(flags[0].values()) or any(flags[1].values())):
-            return not agents
-        terminations, truncations = read_flags(*flags, agents, type(game).__name__)
-        return all(terminations.get(agent) or truncations.get(agent) for agent in agents)
+        terminations, truncations = read_flags(game.terminations, game.truncations, game.agents, type(game).__name__)
+        return all(terminations.get(agent) or truncations.get(agent) for agent in game.agents)
 
     @staticmethod
     def observation(game: Any, start: Start, agent: Any) -> Any:
