@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any, Self
 
-from marl_envs.tracing.internals import cache_home
+from marl_envs.tracing.cache import cache_home
 
 VERSION = "0.2.0"
 

@@ -313,14 +313,6 @@ class Graph:
         node = self.add(aten.mm.default, (matrix, columns), (out, math.prod(sizes)), dtype)
         return self._value(self._reshape(node, [out, *sizes]), [last, *rest], (*value.shape[:-1], out))
 
-    def rows(self, table: Value, index: Value) -> Value:
-        """Pick a row of `table` for each env. Whole rows are copied and then turned round, which beats a gather."""
-        shape, dtype = (*index.shape, *table.shape[1:]), table.node.dtype
-        picked = self.add(aten.index.Tensor, (self.plain(table), [self.plain(index)]), shape, dtype)
-        value = self.from_plain(self.add(aten.clone.default, (picked,), shape, dtype))
-        turned, order, _ = self.stored(value)
-        return self._value(self.add(aten.clone.default, (turned,), turned.shape, dtype), order, shape)
-
     def reduce(self, op: Any, value: Value, dims: Sequence[int], dtype: torch.dtype, *before: Any) -> Value:
         """Apply `op(value, *before, dims)`, keeping those axes with size 1. At least one of them is longer than 1."""
         order = self._order(value.shape, [value], also=dims)

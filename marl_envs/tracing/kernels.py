@@ -1,15 +1,17 @@
 """Compiles a recorded graph into one kernel, or for a large graph one for each distinct stage."""
 
+import functools
 import hashlib
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
 
-from marl_envs.tracing import internals
+from marl_envs.tracing import cuda, internals
+from marl_envs.tracing.cpu import CpuKernel, compiler
 from marl_envs.tracing.graph import Node, Shape, aten, swap
 from marl_envs.tracing.internals import Kernel
 
@@ -37,6 +39,19 @@ class Part(NamedTuple):
     outputs: list[Node]
     form: str
     numbers: tuple[float, ...]
+
+
+def compiled(module: fx.GraphModule, examples: list[Tensor], batch: int) -> Kernel:
+    """The backend that compiles a graph for the device of `examples`."""
+    on_cpu = all(example.is_cpu for example in examples)
+    return CpuKernel(module, examples, batch) if on_cpu else internals.inductor(module, examples)
+
+
+def missing_tool(device: torch.device) -> str | None:
+    """Return what `compiled` lacks on `device`, if anything."""
+    if device.type == "cuda":
+        return None if internals.has_triton() else "Triton is not installed, or does not support this GPU"
+    return compiler.missing() if device.type == "cpu" else f"only CPU and CUDA are supported, not {device.type}"
 
 
 def uncompiled(module: fx.GraphModule, examples: list[Tensor], batch: int) -> Kernel:
@@ -129,7 +144,10 @@ def _part(inputs: list[Node], nodes: list[Node], outputs: list[Node]) -> Part:
 
 
 def to_module(part: Part, lifted: Sequence[int], device: torch.device) -> fx.GraphModule:
-    """Return a part as a module, which takes the `lifted` ones of its numbers as one more input."""
+    """Return a part as a module, which takes the `lifted` ones of its numbers as one more input.
+
+    The shape and dtype of each result that is not a view are in its node's `meta["form"]`.
+    """
     graph = fx.Graph()
     made = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(part.inputs)}
     given, places = graph.placeholder("numbers") if lifted else None, itertools.count()
@@ -143,11 +161,13 @@ def to_module(part: Part, lifted: Sequence[int], device: torch.device) -> fx.Gra
 
     def fetch(node: Node) -> fx.Node:
         if _is_uniform(node):
-            return call(aten.full.default, list(node.shape), node.data.item(), dtype=node.dtype, device=device)  # type: ignore[union-attr]
+            return full(node.data.item(), node.shape, node.dtype)  # type: ignore[union-attr]
         return made[node] if _shape(node) == node.shape else call(aten.expand.default, made[node], list(node.shape))
 
-    def full(value: Any, shape: Shape) -> fx.Node:
-        return call(aten.full.default, list(shape), value, dtype=torch.float32, device=device)
+    def full(value: Any, shape: Shape, dtype: torch.dtype = torch.float32) -> fx.Node:
+        filled = call(aten.full.default, list(shape), value, dtype=dtype, device=device)
+        filled.meta["form"] = shape, dtype
+        return filled
 
     def number(value: float, shape: Shape | None) -> Any:
         if (place := next(places)) in lifted:
@@ -159,10 +179,12 @@ def to_module(part: Part, lifted: Sequence[int], device: torch.device) -> fx.Gra
         if any(type(old) in (int, float) and old is not new for old, new in zip(node.args, args, strict=True)):
             op, args = _WITH_TENSORS[op], [full(arg, ()) if type(arg) in (int, float) else arg for arg in args]
         made[node] = call(op, *args, **kwargs)
-        if node.op is aten.clone.default:
-            made[node].meta["strides"] = list(torch.empty(node.shape, device="meta").stride())
+        made[node].meta["form"] = node.shape, node.dtype
     own: dict[str, Any] = {"memory_format": torch.contiguous_format}
-    graph.output([graph.call_function(aten.clone.default, (fetch(node),), own) for node in part.outputs])
+    copies = [graph.call_function(aten.clone.default, (fetch(node),), own) for node in part.outputs]
+    for copy, node in zip(copies, part.outputs, strict=True):
+        copy.meta["form"] = node.shape, node.dtype
+    graph.output(copies)
     return fx.GraphModule(torch.nn.Module(), graph)
 
 
@@ -205,35 +227,50 @@ class Library:
             kernel = self._backend(to_module(part, lifted, self._device), examples, self._batch)
             self._built[part.form] = _Built(kernel, part.numbers, lifted)
 
-    def link(self, parts: Sequence[Part], host: internals.Host | None = None) -> tuple[list[Node], Kernel]:
-        """Return the graph's inputs, and a function from their values to its outputs. It may use `host`."""
+    def link(self, parts: Sequence[Part]) -> "Linked":
+        built = [self._built[part.form] for part in parts]
+        numbers = [[part.numbers[i] for i in each.lifted] for part, each in zip(parts, built, strict=True)]
+        return Linked(parts, [each.kernel for each in built], numbers, self._device)
+
+
+class Linked:
+    """A graph's parts, joined into one function from the values of the nodes `inputs` to the outputs."""
+
+    def __init__(
+        self, parts: Sequence[Part], kernels: list[Kernel], numbers: list[list[float]], device: torch.device
+    ) -> None:
         outside = list(dict.fromkeys(node for part in parts for node in part.inputs if node.op is None))
-        inputs = [node for node in outside if node.data is None]
-        fixed: dict[Any, Tensor] = {node: node.data.to(self._device) for node in outside if node.data is not None}
-        for i, part in enumerate(parts):
-            if lifted := self._built[part.form].lifted:
-                fixed[i] = torch.tensor([part.numbers[j] for j in lifted], dtype=torch.float32, device=self._device)
-        order = [*inputs, *fixed, *(node for part in parts[:-1] for node in part.outputs)]
+        self.inputs = [node for node in outside if node.data is None]
+        fixed: dict[Any, Tensor] = {node: node.data.to(device) for node in outside if node.data is not None}
+        fixed |= {i: torch.tensor(own, dtype=torch.float32, device=device) for i, own in enumerate(numbers) if own}
+        order = [*self.inputs, *fixed, *(node for part in parts[:-1] for node in part.outputs)]
         places = {node: i for i, node in enumerate(order)}
-        calls = [
-            (self._built[part.form].kernel, [places[each] for each in (*part.inputs, i) if each in places])
-            for i, part in enumerate(parts)
+        self._calls = [
+            (kernel, [places[each] for each in (*part.inputs, i) if each in places])
+            for i, (part, kernel) in enumerate(zip(parts, kernels, strict=True))
         ]
-        if host is not None:
-            calls = [(k.hosted(host) if isinstance(k, internals.Compiled) else k, at) for k, at in calls]
-        constants, blanks = list(fixed.values()), _blanks(inputs, self._device)
-        fits, kinds = internals.matcher(blanks), [(blank.shape, blank.dtype, blank.device) for blank in blanks]
+        self._constants, blanks = list(fixed.values()), _blanks(self.inputs, device)
+        self._fits, self._kinds = internals.matcher(blanks), [(each.shape, each.dtype, each.device) for each in blanks]
+        self._between = functools.cache(lambda: [_blanks(part.outputs, device) for part in parts[:-1]])
 
-        def run(values: list[Tensor]) -> Sequence[Tensor]:
-            if not fits(*values):
-                # The kernels trust their inputs' sizes, and a tensor can be resized without being replaced.
-                if [(value.shape, value.dtype, value.device) for value in values] != kinds:
-                    raise RuntimeError("An input of the compiled step has changed its shape, dtype or device.")
-                values = [value.detach().contiguous() for value in values]
-            values = values + constants
-            for kernel, wanted in calls:
-                results = kernel([values[i] for i in wanted])
-                values += results
-            return results
+    def __call__(self, values: list[Tensor]) -> Sequence[Tensor]:
+        if not self._fits(*values):
+            # The kernels trust their inputs' sizes, and a tensor can be resized without being replaced.
+            if [(value.shape, value.dtype, value.device) for value in values] != self._kinds:
+                raise RuntimeError("An input of the compiled step has changed its shape, dtype or device.")
+            values = [value.detach().contiguous() for value in values]
+        values = values + self._constants
+        for kernel, wanted in self._calls:
+            results = kernel([values[i] for i in wanted])
+            values += results
+        return results
 
-        return inputs, run
+    def bind(self, values: list[Tensor], outputs: Sequence[Tensor]) -> list[Callable[[], None]]:
+        """Return calls that compute `outputs` from `values` in place. All are contiguous, and share no memory."""
+        if not all(isinstance(kernel, CpuKernel) for kernel, _ in self._calls):
+            return [lambda: cuda.copy_all(outputs, self(values))]
+        known = [*values, *self._constants, *itertools.chain(*self._between())]
+        return [
+            cast(CpuKernel, kernel).bind([known[i] for i in wanted], results)
+            for (kernel, wanted), results in zip(self._calls, [*self._between(), outputs], strict=True)
+        ]

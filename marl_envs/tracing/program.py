@@ -52,9 +52,10 @@ class Program:
         self._unread = {offset + i for i in self.slots} - recorder.inputs.keys()
 
     def link(self, library: kernels.Library) -> None:
-        inputs, self.kernel = library.link(self.parts)
+        linked = library.link(self.parts)
+        self.kernel: internals.Kernel = linked
         drawn = {draw.node: self._count + i for i, draw in enumerate(self.draws)}
-        self._inputs = [(self._sources | drawn)[node] for node in inputs]
+        self._inputs = [(self._sources | drawn)[node] for node in linked.inputs]
 
     def inputs(self, sources: Sequence[Tensor]) -> list[Tensor]:
         """Pick the graph's inputs from the sources followed by the draws."""

@@ -273,8 +273,6 @@ class Recorder:
             return [graph.constant(result) for result in results]
         if indices or name in _INDEXING:
             args = self._in_range(name, args)
-        if name == "index_select" and args[1] == 0 and len(shape) == 2 and shape[0] == graph.batch and shape[1] >= 16:
-            return [graph.rows(args[0], args[2])]
         if name in ("clone", "_to_copy"):
             return [graph.cast(args[0], dtype)]
         if name in ("copy_", "fill_", "zero_"):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import marl_envs.rng as rng
-from marl_envs.tracing import cpu, cuda, kernels
+from marl_envs.tracing import cuda, kernels
 from marl_envs.tracing.graph import Node, Stored
 from marl_envs.tracing.recorder import Draw
 from marl_envs.tracing.recurrence import Recurrence
@@ -83,22 +83,24 @@ class Repeater:
         drawn = {draw.node: draw.result.clone() for draw in recurrence.draws}
         by_stream = itertools.groupby(recurrence.draws, operator.attrgetter("stream"))
         self._draws = [(stream, [(draw, drawn[draw.node]) for draw in draws]) for stream, draws in by_stream]
-        self._host = host = cpu.Capture()
-        self._replays: list[Callable[[], None]] = []
-        nodes, self._kernel = library.link(recurrence.parts, host if self._device.type == "cpu" else None)
+        self._kernel = kernel = library.link(recurrence.parts)
         given = drawn | {stored.node: self._room(source, stored.node) for source, stored in recurrence.read.items()}
-        self._inputs = [given[node] for node in nodes]
+        self._inputs = [given[node] for node in kernel.inputs]
         self._loaded = [(source, stored.plain(given[stored.node])) for source, stored in recurrence.read.items()]
+        self._calls = kernel.bind(self._inputs, self._outputs)
+        self._bound: list[list[Callable[[], None]]] = []
 
         self.load(recurrence.examples)
-        outputs = self._kernel(list(self._inputs))
-        self._copied = [
-            i for i, pair in enumerate(zip(outputs, self._outputs, strict=True)) if not host.redirect(*pair)
-        ]
-        self._step: Callable[[], None]
+        self._step: Callable[[], None] = self._compute
         if self._device.type == "cpu":
-            host.capture(self._compute)
-            self._step = host.replay()
+            for source, cell in recurrence.carried.items():
+                node = recurrence.read[source].node
+                given[node] = self._outputs[cell].view(node.shape)
+            self._turns = [
+                (self._inputs, self._outputs[: len(self._cells)]),
+                ([given[node] for node in kernel.inputs], self._cells),
+            ]
+            self._row_views = row.views(self._rows)
         else:
             self._status = torch.zeros(3, dtype=torch.int64, device=self._device)
             self._step = self._compute_and_advance
@@ -136,14 +138,15 @@ class Repeater:
 
     def _run_here(self, steps: int) -> tuple[int, int, bool, bool]:
         """Steps take turns to write the two copies of the state, and each writes its own row."""
-        for time in range(len(self._replays), steps):
-            swapped = [(self._state, self._next), (self._next, self._state)] if time % 2 else []
-            self._replays.append(self._host.replay([*swapped, (self._row, self._rows[time])]))
+        for time in range(len(self._bound), steps):
+            inputs, cells = self._turns[time % 2]
+            self._bound.append(self._kernel.bind(inputs, [*cells, *(rows[time] for rows in self._row_views)]))
         rows, done, void, paused = self._rows.numpy(), 0, False, False
         while done < steps and not (void or paused):
             self._draw()
             try:
-                self._replays[done]()
+                for call in self._bound[done]:
+                    call()
                 void = bool(rows[done, 0])
             except (RuntimeError, IndexError):  # such as a division by zero: the eager step says so properly
                 void = True
@@ -163,9 +166,8 @@ class Repeater:
         return done, steps, bool(void), bool(paused)
 
     def _compute(self) -> None:
-        outputs = self._kernel(list(self._inputs))
-        if self._copied:
-            cuda.copy_all([self._outputs[i] for i in self._copied], [outputs[i] for i in self._copied])
+        for call in self._calls:
+            call()
 
     def _compute_and_advance(self) -> None:
         """Take a step, unless an earlier one has stopped the run: the host learns of that only at the run's end."""

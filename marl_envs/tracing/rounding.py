@@ -48,7 +48,7 @@ def jittered_kernel(parts: Sequence[kernels.Part], batch: int, device: torch.dev
     """Return a graph's kernel under the `jittered` backend."""
     library = kernels.Library(jittered, batch, device)
     library.build(parts)
-    return library.link(parts)[1]
+    return library.link(parts)
 
 
 def agree(got: Sequence[Tensor], expected: Sequence[Tensor], rerun: Callable[[], Sequence[Tensor]]) -> bool:

@@ -13,4 +13,4 @@ def recorded_graph_only(request, monkeypatch):
 
 @pytest.fixture
 def compiler():
-    """Leaves torch's compiler in use."""
+    """Leaves the compiler in use."""

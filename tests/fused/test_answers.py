@@ -14,7 +14,7 @@ from torch import nn
 import marl_envs as me
 from marl_envs.collectors.fused import FusedRollout
 from marl_envs.learn import ValueNorm
-from marl_envs.tracing import kernels, native
+from marl_envs.tracing import kernels
 from tests.fused.parts import ACTION, HIDDEN, OBSERVATION, Actor, Twins, Walkers, assert_same, collector
 
 
@@ -363,22 +363,3 @@ def test_workers_take_new_weights_without_compiling_again(tmp_path):
     for got, expected in zip(*runs, strict=True):
         assert_same(got, expected, tolerance=1e-4)
     assert len(list(tmp_path.iterdir())) == 2 * 2  # The second graph also counts what the other worker has not seen.
-
-
-@pytest.mark.parametrize("rows, depth, columns", [(64, 14, 192), (5, 64, 57), (7, 256, 16), (3, 300, 70), (1, 1, 129)])
-def test_the_cpus_matrix_product(rows, depth, columns):
-    weights, given, memory = torch.randn(rows, depth), torch.randn(depth, columns), torch.zeros(rows + 1, columns)
-    native.product(weights, given, memory[:-1])()
-    torch.testing.assert_close(memory[:-1], weights @ given, atol=1e-4, rtol=1e-4)
-    assert not memory[-1].any()
-
-
-@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float32, torch.int64])
-@pytest.mark.parametrize("shape", [(19, 4, 3, 2), (8, 1), (1, 3, 5)])
-def test_the_cpus_copy_of_steps(shape, dtype):
-    envs, steps, *features = shape
-    source = torch.randint(0, 3, (2 * steps, *features, envs)).to(dtype)[::2].movedim(-1, 0)
-    got, expected = torch.zeros(2, envs, steps + 2, *features, dtype=dtype)
-    native.copy_steps(got[:, 1:-1], source)
-    expected[:, 1:-1] = source
-    assert torch.equal(got, expected)

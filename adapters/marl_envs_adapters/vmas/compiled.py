@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marl_envs.tracing import internals, kernels
+from marl_envs.tracing import kernels
 from marl_envs.tracing.cuda import Replay
 from marl_envs.tracing.guard import StateGuard, describe
 from marl_envs.tracing.paths import Path, show
@@ -40,7 +40,7 @@ class CompiledStep:
     may be drawn from. `active` turns False for good when it falls back, and `reason` then says why.
     """
 
-    backend: kernels.Backend = staticmethod(internals.inductor)
+    backend: kernels.Backend = staticmethod(kernels.compiled)
 
     def __init__(self, eager: EagerStep) -> None:
         self.eager = eager
@@ -49,7 +49,7 @@ class CompiledStep:
         self._device = torch.device(eager.sim.device)
         self._batch = eager.layout.num_envs
         self._forget()
-        missing = internals.missing_tool(self._device) if self.backend is internals.inductor else None
+        missing = kernels.missing_tool(self._device) if self.backend is kernels.compiled else None
         if obstacle := untraceable(eager.sim) or missing:
             self._fall_back(obstacle)
 
@@ -241,13 +241,13 @@ class CompiledStep:
         except Exception as error:
             _log.debug("Compiling failed", exc_info=True)
             summary = str(error).strip().partition("\n")[0][:200]
-            raise NotCompilable(f"could not be compiled by torch: {type(error).__name__}: {summary}", "") from error
+            raise NotCompilable(f"could not be compiled: {type(error).__name__}: {summary}", "") from error
         return program
 
     def _compile(self, parts: list[kernels.Part], size: int) -> None:
         self._compiles += 1
         again = f" again, since {_spell(self._changed)} changed" if self._changed and self._compiles > 1 else ""
-        level = logging.WARNING if self.backend is internals.inductor else logging.DEBUG  # shown with no set-up
+        level = logging.WARNING if self.backend is kernels.compiled else logging.DEBUG  # shown with no set-up
         _log.log(level, "Compiling the VMAS step%s: %d operations. Later runs load it from a cache.", again, size)
         start = time.perf_counter()
         self._library.build(parts)

@@ -17,7 +17,8 @@ from marl_envs.envs.policy import Policy
 from marl_envs.envs.stepper import Carry, Stepper
 from marl_envs.leaves import CPU
 from marl_envs.saving import State
-from marl_envs.tracing import internals, kernels, native
+from marl_envs.tracing import kernels
+from marl_envs.tracing.cpu.transpose import copy_steps
 from marl_envs.tracing.guard import StateGuard, describe
 from marl_envs.tracing.paths import Path
 from marl_envs.tracing.recorder import MAX_NODES, TOO_LARGE, other_branch
@@ -59,19 +60,19 @@ class FusedRollout:
     Which steps are eager follows from the saved state alone, as they round differently. Traced steps are taken back.
     """
 
-    backend: kernels.Backend = staticmethod(internals.inductor)
+    backend: kernels.Backend = staticmethod(kernels.compiled)
 
     def __init__(self, stepper: Stepper, policy_device: torch.device | None) -> None:
         self.reason: str | None = None
         self.steps = 0
         """How many steps the graph has taken."""
         self._step, self._device = FusedStep(stepper), stepper.specs.device
-        missing = internals.missing_tool(self._device) if self.backend is internals.inductor else None
+        missing = kernels.missing_tool(self._device) if self.backend is kernels.compiled else None
         # Without Triton the graph runs one operator at a time, which still spares a GPU the waits.
         uncompiled = missing and self._device.type == "cuda"
         backend = kernels.uncompiled if uncompiled else self.backend
         self._library = kernels.Library(backend, stepper.specs.batch_size.numel(), self._device)
-        self._copy = native.copy_steps if backend is internals.inductor else torch.Tensor.copy_
+        self._copy = copy_steps if backend is kernels.compiled else torch.Tensor.copy_
         self._graphs: dict[tuple[Any, ...], Repeater | None] = {}  # None: the eager step has to take this one
         self._current: _Current | None = None
         self._changed: Path | None = None
@@ -285,7 +286,7 @@ class FusedRollout:
             with plain_modes(self._device):
                 if size:
                     self._compiles += 1
-                    level = logging.WARNING if self.backend is internals.inductor else logging.DEBUG
+                    level = logging.WARNING if self.backend is kernels.compiled else logging.DEBUG
                     _log.log(
                         level, "Compiling the collector's step: %d operations. Later runs load it from a cache.", size
                     )
@@ -296,7 +297,7 @@ class FusedRollout:
             raise
         except Exception as error:
             _log.debug("Compiling failed", exc_info=True)
-            raise NotCompilable(f"could not be compiled by torch: {_summary(error)}", "") from error
+            raise NotCompilable(f"could not be compiled: {_summary(error)}", "") from error
 
 
 def _refreshed(guard: StateGuard) -> bool:

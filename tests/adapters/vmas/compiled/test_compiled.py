@@ -15,7 +15,7 @@ import vmas
 from vmas.simulator.core import World
 
 import marl_envs as me
-from marl_envs.tracing import internals, kernels
+from marl_envs.tracing import kernels
 from marl_envs_adapters import VmasEnv
 from marl_envs_adapters.vmas.compiled import CompiledStep
 from marl_envs_adapters.vmas.engine import without_precheck
@@ -62,10 +62,10 @@ def test_a_compiled_env_agrees_with_the_eager_one_and_disturbs_nothing(caplog, m
     assert sys.getprofile() is None
 
     (built,) = fast._compiled._library._built.values()
-    assert built.kernel._quick.__qualname__.startswith("_with_kept_scratch")
+    assert built.kernel.source.calls == ["run_0"]  # No operator is left to torch.
 
     # With no compiler left, a second env can only load the step from the disk.
-    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", None)
+    monkeypatch.setattr("subprocess.run", None)
     again, _ = pair()
     assert_steps_agree(again, plain, 5)
     me.check_env_specs(again)
@@ -82,7 +82,7 @@ def test_compiled_code_takes_draws_branches_fallbacks_and_changed_numbers():
         """Runs the first graph as it is, so that only the one with `scale` as an input is compiled."""
 
         def backend(self, *arguments):
-            return (internals.inductor if self._compiles > 1 else kernels.uncompiled)(*arguments)
+            return (kernels.compiled if self._compiles > 1 else kernels.uncompiled)(*arguments)
 
     twins = Twins(Busy, kind=Lifted, continuous_actions=False)
     for scale in (1.0, 2.0, 3.0):
@@ -123,9 +123,9 @@ def assert_plain_with_one_warning(reason, **options):
     torch.testing.assert_close(got.to_dict(), expected.to_dict(), atol=1e-6, rtol=0)
 
 
-def test_without_a_cpp_compiler_it_falls_back():
-    with torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")}):
-        assert_plain_with_one_warning(r"no C\+\+ compiler was found: install no-such-compiler")
+def test_without_a_cpp_compiler_it_falls_back(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert_plain_with_one_warning(r"no C\+\+ compiler was found: install no-such-compiler")
 
 
 def test_with_an_untested_vmas_it_falls_back(monkeypatch):
@@ -142,7 +142,7 @@ def test_a_failing_compiler_falls_back(monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(CompiledStep, "backend", staticmethod(fail))
-    assert_plain_with_one_warning("could not be compiled by torch: OSError: No space left")
+    assert_plain_with_one_warning("could not be compiled: OSError: No space left")
 
 
 def test_a_compiler_that_gets_it_wrong_is_caught(monkeypatch):
@@ -203,7 +203,7 @@ def test_a_users_profiler_survives_the_trace():
 
 @pytest.mark.cuda
 def test_on_a_gpu_the_step_is_a_cuda_graph_with_one_sync():
-    if missing := internals.missing_tool(torch.device("cuda")):
+    if missing := kernels.missing_tool(torch.device("cuda")):
         pytest.skip(missing)
     twins = Twins("navigation", num_envs=256, kind=CompiledStep, device="cuda")
     twins.step(20)

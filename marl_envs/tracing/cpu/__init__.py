@@ -1,0 +1,78 @@
+"""Compiles a graph for the CPU, as C++ in which each lane of a vector is one env.
+
+A general compiler takes each operator over the whole batch, which for a step's hundreds of small operators is bound by
+memory. Here a few envs at a time go through the whole step, policy included, within the first-level cache.
+`lowering` makes loops of the operators, `schedule` orders them, `source` writes them out and `compiler` builds that.
+"""
+
+import ctypes
+import functools
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from marl_envs.tracing.cpu import compiler
+from marl_envs.tracing.cpu.loops import Array, Eager, Load
+from marl_envs.tracing.cpu.lowering import Lowering
+from marl_envs.tracing.cpu.schedule import schedule
+from marl_envs.tracing.cpu.source import Source
+from marl_envs.tracing.graph import swap
+
+
+class CpuKernel:
+    """A module, compiled for contiguous inputs of the `examples`' shapes and dtypes. It does not check them."""
+
+    def __init__(self, module: fx.GraphModule, examples: list[Tensor], batch: int) -> None:
+        lowered = Lowering(module, examples, batch)
+        outside = dict.fromkeys(load.array for load in (*lowered.inputs, *lowered.outputs))
+        planned = schedule(lowered.steps, outside, batch)
+        self.source = source = Source(planned, [*outside, *planned.whole], batch, compiler.LANES)
+        self._library = compiler.load(source.text)
+        self._threads = min(source.threads, torch.get_num_threads())
+        self._memory = {each: torch.zeros(each.size, dtype=each.dtype, device="cpu") for each in planned.whole}
+        self._scratch = torch.zeros(self._threads, source.scratch_size, compiler.LANES, dtype=torch.int32, device="cpu")
+        self._addresses = array("Q", map(Tensor.data_ptr, self._memory.values()))
+        self._blanks = [
+            functools.partial(torch.empty, load.layout.shape, dtype=load.dtype, device="cpu") for load in lowered.outputs
+        ]
+        self._calls = [self._native(call) if isinstance(call, str) else self._eager(call) for call in source.calls]
+
+    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+        outputs = [blank() for blank in self._blanks]
+        self.bind(inputs, outputs)()
+        return outputs
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
+        """Return a function that computes `outputs` from `inputs`, in place. The two must not share memory."""
+        tensors = [*inputs, *outputs]
+        addresses = array("Q", map(Tensor.data_ptr, tensors)) + self._addresses
+
+        def run(kept: object = tensors) -> None:
+            for call in self._calls:
+                call(addresses.buffer_info()[0])
+
+        return run
+
+    def _native(self, name: str) -> Callable[[int], None]:
+        function, scratch, threads = getattr(self._library, name), self._scratch.data_ptr(), self._threads
+        function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64), None
+        return lambda addresses: function(addresses, scratch, threads)
+
+    def _eager(self, step: Eager) -> Callable[[int], None]:
+        targets, args, kwargs = swap((step.targets, step.args, step.kwargs), Load, self._tensor)
+
+        def call(_: int) -> None:
+            with torch.autocast("cpu", enabled=False):  # The graph has its casts already.
+                results: Any = step.op(*args, **kwargs)
+            for target, result in zip(targets, [results] if torch.is_tensor(results) else results, strict=False):
+                if target is not None:
+                    target.copy_(result)
+
+        return call
+
+    def _tensor(self, load: Load) -> Tensor:
+        array: Array = load.array
+        return self._memory[array].view(load.layout.shape)

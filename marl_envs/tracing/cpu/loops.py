@@ -1,0 +1,133 @@
+"""What a graph becomes on its way to C++: expressions over arrays, and the steps that store them.
+
+An expression stands for a tensor that is not in memory yet. A view of it is the same view of each of its loads, so
+views cost nothing, and a chain of pointwise operators is one loop.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+View = Callable[[Tensor], Tensor]
+
+
+class Unsupported(Exception):
+    """An operator has no form in C++ for these arguments, so torch will run it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    size: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """Elements of an array. `layout` is a tensor on the meta device, whose strides and offset say which."""
+
+    array: Array
+    layout: Tensor
+    offsets: "Load | None" = None
+    """Added to each element's place, for a read through an index."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.array.dtype
+
+    def viewed(self, view: View) -> "Load":
+        return Load(self.array, view(self.layout), self.offsets and self.offsets.viewed(view))
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    value: Any
+    dtype: torch.dtype
+    layout: Tensor
+
+    def viewed(self, view: View) -> "Constant":
+        return Constant(self.value, self.dtype, view(self.layout))
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A C++ expression, with `{0}`, `{1}`, ... for operands that all have one shape."""
+
+    code: str
+    operands: tuple["Expression", ...]
+    dtype: torch.dtype
+
+    @property
+    def layout(self) -> Tensor:
+        return self.operands[0].layout
+
+    def viewed(self, view: View) -> "Call":
+        return Call(self.code, tuple(operand.viewed(view) for operand in self.operands), self.dtype)
+
+
+Expression = Load | Constant | Call
+
+
+def terms(expression: Expression) -> Iterator[Expression]:
+    """Yield an expression and all that it is made of."""
+    yield expression
+    if isinstance(expression, Call):
+        for operand in expression.operands:
+            yield from terms(operand)
+    elif isinstance(expression, Load) and expression.offsets:
+        yield expression.offsets
+
+
+def allocate(shape: Any, dtype: torch.dtype, last: int | None = None) -> Load:
+    """Return a new array as a tensor that is contiguous, or would be with the axis `last` moved to the end."""
+    order = sorted(range(len(shape)), key=lambda dim: dim == last)
+    layout = torch.empty([shape[dim] for dim in order], dtype=torch.uint8, device="meta")
+    return Load(Array(layout.numel(), dtype), layout.permute([order.index(dim) for dim in range(len(shape))]))
+
+
+def constant(value: Any, dtype: torch.dtype, shape: Any) -> Constant:
+    return Constant(value, dtype, allocate((), dtype).layout.expand(shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Stores `value`. Its last axis runs across a vector's lanes, and the `reduced` axes before that are combined."""
+
+    target: Load
+    value: Expression
+    reduced: int = 0
+    combine: str = ""
+    identity: Constant | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """Stores `weights @ value`: `[rows, depth]` times `[depth, columns, batch]`."""
+
+    target: Load
+    value: Expression
+    weights: Load
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """A C++ statement that works on whole arrays, with `{0}` for the target's address and then the operands'."""
+
+    target: Load
+    operands: tuple[Load, ...]
+    code: str
+
+
+@dataclass(frozen=True, eq=False)
+class Eager:
+    """An operator that torch runs between two calls of the generated code. Its tensors are contiguous."""
+
+    targets: list[Load | None]
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+Step = Loop | Product | Routine | Eager

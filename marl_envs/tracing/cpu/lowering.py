@@ -1,0 +1,268 @@
+"""Turns a graph into loops. What has no loop here becomes a call of torch's own operator."""
+
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from marl_envs.tracing import internals
+from marl_envs.tracing.cpu import operators
+from marl_envs.tracing.cpu.loops import (
+    Call,
+    Eager,
+    Expression,
+    Load,
+    Loop,
+    Product,
+    Routine,
+    Step,
+    Unsupported,
+    allocate,
+    constant,
+    terms,
+)
+from marl_envs.tracing.cpu.operators import apply, cast, where
+from marl_envs.tracing.graph import aten, leaves, swap
+
+_VIEWS = {aten.permute.default, aten.select.int, aten.slice.Tensor, aten.diagonal.default}
+_VIEWS |= {aten.expand.default, aten.reshape.default}
+_COMBINED_BY = {"sum": "add", "any": "bitwise_or", "all": "bitwise_and", "amax": "maximum", "amin": "minimum"}
+_MAX_TERMS = 48  # in one expression
+_MAX_CHOICES = 16  # along an indexed axis, for each to be compared with the index rather than gathered
+_MAX_SUMMED = 256  # one after the other in float32
+
+
+class Lowering:
+    """The `steps` that compute a module's `outputs` from its `inputs`, all of which are contiguous."""
+
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Tensor], batch: int) -> None:
+        self.steps: list[Step] = []
+        self.inputs = [allocate(example.shape, example.dtype) for example in examples]
+        self._batch = batch
+        nodes, uses = list(module.graph.nodes), dict[fx.Node, int]()
+        for node in reversed(nodes):
+            uses[node] = sum(uses[user] if user.target in _VIEWS else 1 for user in node.users)
+        made: dict[fx.Node, Any] = dict(zip(nodes, self.inputs, strict=False))
+        for node in nodes[len(made) : -1]:
+            value = self._lower(node, *fx.node.map_arg((node.args, node.kwargs), made.__getitem__))
+            costly = isinstance(value, Call) and (uses[node] > 1 or len(list(terms(value))) > _MAX_TERMS)
+            made[node] = self._stored(value) if costly else value
+        self.outputs = [self._contiguous(made[node]) for node in nodes[-1].args[0]]
+
+    def _lower(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        op: Any = node.target
+        args, kwargs = _plain(args), {name: _plain(value) for name, value in kwargs.items()}
+        if op is operator.getitem:
+            return args[0][args[1]]
+        if op in _VIEWS:
+            return self._view(op, *args)
+        shape, dtype = node.meta["form"]
+        with contextlib.suppress(Unsupported):
+            if all(each.layout.numel() for each in leaves((args, kwargs), Expression)) and math.prod(shape):
+                return self._compute(op, shape, dtype, args, kwargs)
+        several = internals.traits(op).several
+        forms = {user.args[1]: user.meta["form"] for user in node.users} if several else {0: (shape, dtype)}
+        targets = [allocate(*forms[i]) if i in forms else None for i in range(max(forms) + 1)]
+        self.steps.append(Eager(targets, op, *swap((args, kwargs), Expression, self._contiguous)))
+        return targets if several else targets[0]
+
+    def _compute(self, op: Any, shape: Any, dtype: torch.dtype, args: Any, kwargs: dict[str, Any]) -> Expression:
+        traits = internals.traits(op)
+        name, named = traits.name, dict(zip(traits.parameters, args, strict=False)) | kwargs
+        if name == "full" and dtype in operators.COMPUTED:
+            return constant(args[1], dtype, shape)
+        if name == "clone":  # A load across the grain is worth doing just once.
+            return Call("{0}", args, dtype) if isinstance(args[0], Load) else args[0]
+        if name == "convert_element_type":
+            return cast(args[0], dtype)
+        if name == "cat":
+            return self._cat(shape, dtype, *args)
+        if name == "mm" and dtype == torch.float32:
+            return self._product(*args)
+        if name == "cumsum" and dtype == torch.int64 and shape:
+            return self._cumsum(cast(args[0], dtype), args[1])
+        if name in ("index", "index_select", "embedding", "gather"):
+            return self._index(name, shape, named)
+        if name in (*_COMBINED_BY, "mean", "linalg_vector_norm", "logsumexp"):
+            value = args[0] if args[0].layout.ndim else self._reshape(args[0], [1])
+            return self._reshape(self._reduction(name, dtype, value, named), shape)
+        if traits.pointwise and not traits.several and not any(leaves(kwargs, Expression)):
+            return operators.pointwise(name, dtype, swap(args, Expression, lambda x: self._expand(x, shape)), kwargs)
+        raise Unsupported
+
+    # Storing.
+
+    def _lane(self, shape: Sequence[int]) -> int | None:
+        """Return the axis to vectorise: the batch's, or else the last."""
+        axes = [dim for dim, size in enumerate(shape) if size > 1]
+        return max(axes, key=lambda dim: (shape[dim] == self._batch, dim), default=None)
+
+    def _write(self, target: Load, value: Expression, reduced: Sequence[int] = (), *combining: Any) -> Load:
+        """Store `value` in `target`, which has size 1 along the axes `reduced`."""
+        shape, lane = value.layout.shape, self._lane(value.layout.shape)
+        order = sorted(range(len(shape)), key=lambda dim: (dim == lane, dim in reduced))
+
+        def arranged(layout: Tensor) -> Tensor:
+            return layout.expand(shape).permute(order).view([shape[dim] for dim in order if shape[dim] > 1] or [1])
+
+        if shape.numel():
+            self.steps.append(Loop(target.viewed(arranged), value.viewed(arranged), len(reduced), *combining))
+        return target
+
+    def _stored(self, value: Expression) -> Load:
+        return self._write(allocate(value.layout.shape, value.dtype, self._lane(value.layout.shape)), value)
+
+    def _contiguous(self, value: Expression) -> Load:
+        return self._write(allocate(value.layout.shape, value.dtype), value)
+
+    def _in_memory(self, value: Expression) -> Load:
+        return value if isinstance(value, Load) and not value.offsets else self._stored(value)
+
+    # Views.
+
+    def _view(self, op: Any, value: Expression, *args: Any) -> Expression:
+        if op is aten.expand.default:
+            return self._expand(value, *args)
+        if op is aten.reshape.default:
+            return self._reshape(value, *args)
+        return value.viewed(lambda layout: op(layout, *args))
+
+    def _expand(self, value: Expression, shape: Any) -> Expression:
+        if value.layout.shape == tuple(shape):
+            return value
+        repeated = isinstance(value, Call) and math.prod(shape) > value.layout.numel()
+        return (self._stored(value) if repeated else value).viewed(lambda layout: layout.expand(shape))
+
+    def _reshape(self, value: Expression, shape: Any) -> Expression:
+        def view(layout: Tensor) -> Tensor:
+            return layout.view(shape)
+
+        with contextlib.suppress(RuntimeError):  # The strides may not allow it.
+            return value.viewed(view)
+        steps = len(self.steps)
+        with contextlib.suppress(RuntimeError):
+            return self._stored(value).viewed(view)
+        del self.steps[steps:]
+        return self._contiguous(value).viewed(view)
+
+    # Operators that are more than pointwise.
+
+    def _cat(self, shape: Any, dtype: torch.dtype, pieces: list[Expression], dim: int = 0) -> Load:
+        result, start = allocate(shape, dtype, self._lane(shape)), 0
+        for piece in [cast(piece, dtype) for piece in pieces]:
+            size = piece.layout.shape[dim]
+            self._write(Load(result.array, result.layout.narrow(dim, start, size)), piece)
+            start += size
+        return result
+
+    def _product(self, left: Expression, right: Expression) -> Expression:
+        (rows, depth), columns, batch = left.layout.shape, right.layout.shape[1], self._batch
+        if columns % batch:
+            raise Unsupported
+        target = allocate((rows, columns // batch, batch), torch.float32)
+        self.steps.append(Product(target, self._reshape(right, (depth, -1, batch)), self._in_memory(left)))
+        return self._reshape(target, (rows, columns))
+
+    def _cumsum(self, value: Expression, dim: int) -> Load:
+        source, target = (allocate(value.layout.shape, value.dtype, dim % value.layout.ndim) for _ in range(2))
+        length = value.layout.shape[dim]
+        code = f"cumsum_rows<{target.array.size // length}, {length}>({{0}}, {{1}})"
+        self.steps.append(Routine(target, (self._write(source, value),), code))
+        return target
+
+    def _reduction(self, name: str, dtype: torch.dtype, value: Expression, named: dict[str, Any]) -> Expression:
+        shape, dims = value.layout.shape, named.get("dim")
+        if dims == [] or dtype not in operators.COMPUTED:
+            raise Unsupported
+        dims = range(len(shape)) if dims is None else [dims] if isinstance(dims, int) else dims
+        reduce = functools.partial(self._reduce, dims=[dim % len(shape) for dim in dims if shape[dim] > 1])
+        value = cast(value, dtype)
+        if name == "mean":
+            return apply("div", reduce("sum", value), math.prod(shape[dim] for dim in dims))
+        if name == "linalg_vector_norm":
+            if named.get("ord", 2) != 2:
+                raise Unsupported
+            return apply("sqrt", reduce("sum", apply("mul", value, value)))
+        if name == "logsumexp":
+            top = reduce("amax", value := self._in_memory(value))
+            top = self._stored(where(apply("eq", apply("abs", top), math.inf), constant(0, dtype, top.layout.shape), top))
+            powers = apply("exp", apply("sub", value, self._expand(top, shape)))
+            return apply("add", apply("log", reduce("sum", powers)), top)
+        return reduce(name, value)
+
+    def _reduce(self, name: str, value: Expression, dims: list[int]) -> Expression:
+        """Combine the elements along `dims`, which keep a size of 1."""
+        shape, dtype, lane = list(value.layout.shape), value.dtype, self._lane(value.layout.shape)
+        within = [dim for dim in dims if dim != lane]
+        if name == "sum" and dtype == torch.float32 and math.prod(shape[dim] for dim in within) > _MAX_SUMMED:
+            return cast(self._reduce(name, cast(value, torch.float64), dims), dtype)
+        combine, identity = operators.code_of(_COMBINED_BY[name], dtype), _identity(name, dtype)
+        if not dims:
+            return value
+        shape = [1 if dim in within else size for dim, size in enumerate(shape)]
+        rows = self._write(allocate(shape, dtype, lane), value, within, combine, constant(identity, dtype, ()))
+        if lane is None or lane not in dims:
+            return rows
+        length, shape[lane] = shape[lane], 1
+        target = allocate(shape, dtype)
+        function = f"[](auto a, auto b) {{{{ return {combine.format('a', 'b')}; }}}}"
+        code = f"reduce_rows<{target.array.size}, {length}>({{0}}, {{1}}, {operators.literal(identity, dtype)}, {function})"
+        self.steps.append(Routine(target, (rows,), code))
+        return target
+
+    def _index(self, name: str, shape: Any, named: dict[str, Any]) -> Expression:
+        """Read through one index, along one axis. The recorder has seen to it that the index is within range."""
+        if name == "index":
+            *skipped, index = named["indices"]
+            source, dim = named["self"], len(skipped)
+            if any(skipped) or index is None or index.dtype not in (torch.int32, torch.int64):
+                raise Unsupported
+        elif name == "embedding":
+            source, dim, index = named["weight"], 0, named["indices"]
+        else:
+            source, dim, index = named["self"], named["dim"], named["index"]
+        if not source.layout.ndim or not index.layout.ndim:
+            raise Unsupported
+        source, dim = self._in_memory(source), dim % source.layout.ndim
+        strides, size, start = list(source.layout.stride()), source.layout.shape[dim], source.layout.storage_offset()
+        if source.array.size >= 2**31:
+            raise Unsupported
+        step, rank = strides[dim], 1 if name == "gather" else index.layout.ndim
+        strides[dim : dim + 1] = [0] * rank
+        after = 0 if name == "gather" else len(shape) - dim - rank
+        index = cast(index, torch.int32)
+        index = where(apply("lt", index, 0), apply("add", index, size), index) if name == "index" else index
+
+        def spread(value: Expression) -> Load:
+            return self._stored(value).viewed(lambda layout: layout[(..., *[None] * after)].expand(shape))
+
+        def entry(number: int) -> Tensor:
+            return source.layout.as_strided(shape, strides, start + number * step)
+
+        if size > _MAX_CHOICES:
+            return Load(source.array, entry(0), spread(apply("mul", index, step)))
+        chosen: Expression = Load(source.array, entry(0))
+        index = spread(index)
+        for number in range(1, size):
+            chosen = where(apply("eq", index, number), Load(source.array, entry(number)), chosen)
+        return chosen
+
+
+def _plain(value: Any) -> Any:
+    """Return fx's immutable lists as lists, at any depth."""
+    kind = list if isinstance(value, list) else tuple if isinstance(value, tuple) else None
+    return kind(map(_plain, value)) if kind else value
+
+
+def _identity(name: str, dtype: torch.dtype) -> Any:
+    if name in ("sum", "any", "all"):
+        return name == "all"
+    if dtype == torch.bool:
+        return name == "amin"
+    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return high if name == "amin" else low

@@ -1,0 +1,242 @@
+// What the generated code calls: vectors with one lane for each env, and the loops that are not worth generating.
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define OUTLINE static __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 32")
+
+#if defined(__AVX512F__)
+#define LANES 16
+#define HALF_LANES 8
+#elif defined(__AVX2__)
+#define LANES 8
+#define HALF_LANES 4
+#else
+#define LANES 4
+#define HALF_LANES 2
+#endif
+
+// Types. A mask is an i32 of 0 and -1. Lanes of 8 bytes take two registers, which compilers handle badly as one vector.
+
+template <class T, int N> struct VectorOf { typedef T type __attribute__((vector_size(N * sizeof(T)))); };
+template <class T, int N = LANES> using Vector = typename VectorOf<T, N>::type;
+template <class T> struct Pair { Vector<T, HALF_LANES> low, high; };
+using f32 = Vector<float>;
+using i32 = Vector<int32_t>;
+using f64 = Pair<double>;
+using i64 = Pair<int64_t>;
+
+template <class To, class From> INLINE To bits(const From& from) { To to; memcpy(&to, &from, sizeof to); return to; }
+
+#define CONVERT(x, T) __builtin_convertvector(x, Vector<T>)
+template <class T> INLINE Vector<T> convert(f32 x) { return CONVERT(x, T); }
+template <class T> INLINE Vector<T> convert(i32 x) { return CONVERT(x, T); }
+template <class T, class U> INLINE Vector<T> convert(Pair<U> x) { return CONVERT(bits<Vector<U>>(x), T); }
+template <class X> INLINE f32 to_f32(X x) { return convert<float>(x); }
+template <class X> INLINE i32 to_i32(X x) { return convert<int32_t>(x); }
+template <class X> INLINE f64 to_f64(X x) { return bits<f64>(convert<double>(x)); }
+template <class X> INLINE i64 to_i64(X x) { return bits<i64>(convert<int64_t>(x)); }
+
+INLINE f32 splat(float x) { return x - f32{}; }
+INLINE i32 splat(int32_t x) { return x - i32{}; }
+INLINE i32 splat(bool x) { return splat(-int32_t(x)); }
+INLINE f64 splat(double x) { return {x - f64{}.low, x - f64{}.low}; }
+INLINE i64 splat(int64_t x) { return {x - i64{}.low, x - i64{}.low}; }
+
+#define ARITHMETIC(op) \
+    template <class T> INLINE Pair<T> operator op(Pair<T> a, Pair<T> b) { return {a.low op b.low, a.high op b.high}; }
+#define COMPARISON(op)                                                                     \
+    template <class T> INLINE i32 operator op(Pair<T> a, Pair<T> b) {                      \
+        return to_i32(i64{bits<decltype(i64::low)>(a.low op b.low), bits<decltype(i64::low)>(a.high op b.high)}); \
+    }
+ARITHMETIC(+) ARITHMETIC(-) ARITHMETIC(*) ARITHMETIC(/) ARITHMETIC(%) ARITHMETIC(&) ARITHMETIC(|) ARITHMETIC(^)
+COMPARISON(<) COMPARISON(<=) COMPARISON(>) COMPARISON(>=) COMPARISON(==) COMPARISON(!=)
+template <class T> INLINE Pair<T> operator-(Pair<T> a) { return {-a.low, -a.high}; }
+template <class T> INLINE Pair<T> operator~(Pair<T> a) { return {~a.low, ~a.high}; }
+
+// Arithmetic. As in torch, NaN wins a maximum or a minimum.
+
+template <class V> INLINE V where(i32 mask, V a, V b) { return mask ? a : b; }
+template <class T> INLINE Pair<T> where(i32 mask, Pair<T> a, Pair<T> b) {
+    i64 wide = to_i64(mask);
+    return {wide.low ? a.low : b.low, wide.high ? a.high : b.high};
+}
+template <class V> INLINE V maximum(V a, V b) { return where(b != b, b, where(b > a, b, a)); }
+template <class V> INLINE V minimum(V a, V b) { return where(b != b, b, where(b < a, b, a)); }
+
+#define LANEWISE(V, T, name, function)                                            \
+    INLINE V name(V x) {                                                          \
+        auto lanes = bits<Vector<T>>(x);                                          \
+        for (int i = 0; i < LANES; i++) lanes[i] = function(lanes[i]);            \
+        return bits<V>(lanes);                                                    \
+    }
+#define LANEWISE_2(V, T, name, function)                                          \
+    INLINE V name(V x, V y) {                                                     \
+        auto lanes = bits<Vector<T>>(x), others = bits<Vector<T>>(y);             \
+        for (int i = 0; i < LANES; i++) lanes[i] = function(lanes[i], others[i]); \
+        return bits<V>(lanes);                                                    \
+    }
+#define PLAIN(name) LANEWISE(f32, float, name, name##f) LANEWISE(f64, double, name, name)
+#define JOIN(a, b, c, d) a##b##c##d
+#define NAME(a, b, c, d) JOIN(a, b, c, d)
+
+#if LANES >= 8
+// Sleef is torch's own vector maths, and is linked from it.
+#define SLEEF(name, error, ...)                                                   \
+    extern "C" f32 NAME(Sleef_##name, f, LANES, error)(__VA_ARGS__##32);          \
+    extern "C" decltype(f64::low) NAME(Sleef_##name, d, HALF_LANES, error)(__VA_ARGS__##64);
+#define one_32 f32
+#define one_64 decltype(f64::low)
+#define two_32 one_32, one_32
+#define two_64 one_64, one_64
+#define FUNCTION(name, error)                                                     \
+    SLEEF(name, error, one_)                                                      \
+    INLINE f32 name(f32 x) { return NAME(Sleef_##name, f, LANES, error)(x); }     \
+    INLINE f64 name(f64 x) {                                                      \
+        auto half = NAME(Sleef_##name, d, HALF_LANES, error);                     \
+        return {half(x.low), half(x.high)};                                       \
+    }
+#define FUNCTION_2(name, error)                                                   \
+    SLEEF(name, error, two_)                                                      \
+    INLINE f32 name(f32 x, f32 y) { return NAME(Sleef_##name, f, LANES, error)(x, y); } \
+    INLINE f64 name(f64 x, f64 y) {                                               \
+        auto half = NAME(Sleef_##name, d, HALF_LANES, error);                     \
+        return {half(x.low, y.low), half(x.high, y.high)};                        \
+    }
+// These two instructions are spelt out because <immintrin.h> takes longer to compile than a small step does.
+INLINE f32 fused_multiply_add(f32 a, f32 b, f32 c) { asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); return c; }
+INLINE f32 sqrt(f32 x) { asm("vsqrtps %0, %0" : "+v"(x)); return x; }
+LANEWISE(f64, double, sqrt, sqrt)
+#else
+#define FUNCTION(name, error) PLAIN(name)
+#define FUNCTION_2(name, error) LANEWISE_2(f32, float, name, name##f) LANEWISE_2(f64, double, name, name)
+INLINE f32 fused_multiply_add(f32 a, f32 b, f32 c) { return a * b + c; }
+PLAIN(sqrt)
+#endif
+
+PLAIN(floor) PLAIN(ceil) PLAIN(trunc) PLAIN(nearbyint)
+FUNCTION(exp, _u10) FUNCTION(expm1, _u10) FUNCTION(log, _u10) FUNCTION(log1p, _u10) FUNCTION(erf, _u10)
+FUNCTION(sin, _u35) FUNCTION(cos, _u35) FUNCTION(tan, _u10) FUNCTION(asin, _u10) FUNCTION(acos, _u10)
+FUNCTION(atan, _u10) FUNCTION_2(atan2, _u10) FUNCTION_2(pow, _u10) FUNCTION_2(fmod, )
+LANEWISE(f64, double, tanh, tanh)
+
+// Sleef's tanh is correctly rounded, and takes longer than the layers of a small network. This is a ratio of
+// polynomials in x², fitted to tanh(x) / x on [0, 9], and is within 4e-7 of it.
+INLINE f32 tanh(f32 x) {
+    constexpr float above[] = {1.34198253e-08, 2.0661264e-05, 0.00349899614, 0.133839801, 1};
+    constexpr float below[] = {7.80473044e-07, 0.000329103845, 0.0258902069, 0.46717301, 1};
+    f32 near = where(x > 9, splat(9.f), where(x < -9, splat(-9.f), x)), square = near * near;
+    f32 top = splat(above[0]), bottom = splat(below[0]);
+    UNROLLED for (int i = 1; i < 5; i++) {
+        top = fused_multiply_add(top, square, splat(above[i]));
+        bottom = fused_multiply_add(bottom, square, splat(below[i]));
+    }
+    f32 y = near * top / bottom;
+    return where(y > 1, splat(1.f), where(y < -1, splat(-1.f), y));
+}
+
+// Memory. N lanes are STRIDE elements apart. Narrow types go through 16 bits, as compilers convert a step at a time.
+
+INLINE f32 widen(const Vector<float>& x) { return x; }
+INLINE i32 widen(const Vector<int32_t>& x) { return x; }
+INLINE f64 widen(const Vector<double>& x) { return bits<f64>(x); }
+INLINE i64 widen(const Vector<int64_t>& x) { return bits<i64>(x); }
+INLINE i32 widen(const Vector<int16_t>& x) { return CONVERT(x, int32_t); }
+INLINE i32 widen(const Vector<int8_t>& x) { return widen(CONVERT(x, int16_t)); }
+INLINE i32 widen(const Vector<uint8_t>& x) { return widen(CONVERT(x, int16_t)); }
+
+template <int N, int64_t STRIDE, class T> INLINE auto load(const T* from) {
+    if constexpr (STRIDE == 0) return splat(*from);
+    else {
+        Vector<T> lanes = {};
+        if constexpr (STRIDE == 1) memcpy(&lanes, from, N * sizeof(T));
+        else UNROLLED for (int i = 0; i < N; i++) lanes[i] = from[i * STRIDE];
+        return widen(lanes);
+    }
+}
+template <int N, int64_t STRIDE> INLINE i32 load(const bool* from) { return load<N, STRIDE>((const uint8_t*)from) != 0; }
+
+template <int N, int64_t STRIDE, class T, class V> INLINE void store(T* to, V x) {
+    Vector<T> lanes;
+    if constexpr (sizeof(T) < 4) lanes = CONVERT(CONVERT(x, int16_t), T);
+    else lanes = bits<Vector<T>>(x);
+    if constexpr (STRIDE == 1) memcpy(to, &lanes, N * sizeof(T));
+    else UNROLLED for (int i = 0; i < N; i++) to[i * STRIDE] = lanes[i];
+}
+template <int N, int64_t STRIDE> INLINE void store(bool* to, i32 mask) { store<N, STRIDE>((uint8_t*)to, -mask); }
+
+// The same, for lanes that are not a whole vector in memory. They are too much code to repeat at each use.
+template <int N, int64_t STRIDE, class T> OUTLINE auto load_lanes(const T* from) { return load<N, STRIDE>(from); }
+template <int N, int64_t STRIDE, class T, class V> OUTLINE void store_lanes(T* to, V x) { store<N, STRIDE>(to, x); }
+
+INLINE bool any(i32 mask) {
+    auto words = bits<Vector<int64_t, LANES / 2>>(mask);
+    int64_t found = 0;
+    for (int i = 0; i < LANES / 2; i++) found |= words[i];
+    return found;
+}
+
+template <int N, int64_t STRIDE, class T> OUTLINE auto gather(const T* from, i32 offsets) {
+    if (STRIDE == 0 && !any(offsets - offsets[0])) return load<N, 0>(from + offsets[0]);  // as when no env resets
+    T lanes[LANES] = {};
+    UNROLLED for (int i = 0; i < N; i++) lanes[i] = from[i * STRIDE + offsets[i]];
+    return load<LANES, 1>(lanes);
+}
+
+// Loops across lanes, on rows that are contiguous.
+
+template <int64_t ROWS, int64_t LENGTH, class T, class V, class Combine>
+OUTLINE void reduce_rows(T* to, const T* from, V identity, Combine combine) {
+    for (int64_t row = 0; row < ROWS; row++, from += LENGTH) {
+        V total = identity;
+        for (int64_t i = 0; i + LANES <= LENGTH; i += LANES) total = combine(total, load<LANES, 1>(from + i));
+        T lanes[LANES];
+        store<LANES, 1>(lanes, total);
+        total = identity;
+        for (int i = 0; i < LANES; i++) total = combine(total, load<1, 0>(lanes + i));
+        for (int64_t i = LENGTH - LENGTH % LANES; i < LENGTH; i++) total = combine(total, load<1, 0>(from + i));
+        store<1, 1>(to + row, total);
+    }
+}
+
+template <int64_t ROWS, int64_t LENGTH, class T> OUTLINE void cumsum_rows(T* to, const T* from) {
+    for (int64_t row = 0; row < ROWS * LENGTH; row += LENGTH) {
+        T total = 0;
+        for (int64_t i = row; i < row + LENGTH; i++) to[i] = total += from[i];
+    }
+}
+
+// Matrix products. A block of results stays in registers, of which AVX-512 has 32 and the others at least 16.
+
+constexpr int SUMS = LANES == 16 ? 24 : 12;
+
+template <int ROWS, int COLUMNS, int64_t DEPTH, int64_t ROW_STRIDE, int64_t DEPTH_STRIDE, class Store>
+INLINE void multiply_block(const float* weights, const f32* strip, Store store) {
+    f32 sums[ROWS][COLUMNS];
+    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int c = 0; c < COLUMNS; c++) sums[r][c] = f32{};
+    for (int64_t k = 0; k < DEPTH; k++)
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            f32 weight = splat(weights[r * ROW_STRIDE + k * DEPTH_STRIDE]);
+            UNROLLED for (int c = 0; c < COLUMNS; c++)
+                sums[r][c] = fused_multiply_add(weight, strip[k * COLUMNS + c], sums[r][c]);
+        }
+    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int c = 0; c < COLUMNS; c++) store(r, c, sums[r][c]);
+}
+
+// store(row, column, sum over k of weights[row, k] * given(k, column)). `strip` has room for 3 * DEPTH vectors.
+template <int64_t ROWS, int64_t DEPTH, int64_t COLUMNS, int64_t ROW_STRIDE, int64_t DEPTH_STRIDE, class Given, class Store>
+OUTLINE void multiply(const float* weights, f32* strip, Given given, Store store) {
+    constexpr int WIDTH = COLUMNS % 3 == 0 ? 3 : 2 - COLUMNS % 2, HEIGHT = SUMS / WIDTH < 8 ? SUMS / WIDTH : 8;
+    for (int64_t column = 0; column < COLUMNS; column += WIDTH) {
+        for (int64_t k = 0; k < DEPTH; k++)
+            UNROLLED for (int c = 0; c < WIDTH; c++) strip[k * WIDTH + c] = given(k, column + c);
+        int64_t row = 0;
+        auto put = [&](int r, int c, f32 sum) __attribute__((always_inline)) { store(row + r, column + c, sum); };
+        for (; row + HEIGHT <= ROWS; row += HEIGHT)
+            multiply_block<HEIGHT, WIDTH, DEPTH, ROW_STRIDE, DEPTH_STRIDE>(weights + row * ROW_STRIDE, strip, put);
+        if constexpr (ROWS % HEIGHT != 0)
+            multiply_block<ROWS % HEIGHT, WIDTH, DEPTH, ROW_STRIDE, DEPTH_STRIDE>(weights + row * ROW_STRIDE, strip, put);
+    }
+}

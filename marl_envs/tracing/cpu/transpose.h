@@ -1,0 +1,53 @@
+// target[env, step, feature] = source[step, feature, env], in square blocks that are turned round in registers.
+#include <utility>
+
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a){__VA_ARGS__})
+#endif
+
+// Interleaving the two halves of a block, as often as its side can be halved, transposes it.
+template <int N, class V, int... I> INLINE void transpose_block(V (&rows)[N], std::integer_sequence<int, I...>) {
+    UNROLLED for (int side = N; side > 1; side /= 2) {
+        V mixed[N];
+        UNROLLED for (int i = 0; i < N / 2; i++) {
+            mixed[2 * i] = SHUFFLE(+rows[i], +rows[i + N / 2], (I / 2 + I % 2 * N)...);
+            mixed[2 * i + 1] = SHUFFLE(+rows[i], +rows[i + N / 2], (N / 2 + I / 2 + I % 2 * N)...);
+        }
+        UNROLLED for (int i = 0; i < N; i++) rows[i] = mixed[i];
+    }
+}
+
+template <class T>
+static void transpose(const T* source, T* target, int64_t envs, int64_t steps, int64_t features, int64_t step, int64_t env) {
+    constexpr int N = sizeof(T) == 1 ? 16 : LANES * 4 / sizeof(T);
+    const int64_t length = steps * features;
+    if (envs < N || length < N) {
+        for (int64_t e = 0; e < envs; e++)
+            for (int64_t t = 0; t < steps; t++)
+                for (int64_t f = 0; f < features; f++) target[e * env + t * features + f] = source[t * step + f * envs + e];
+        return;
+    }
+    // The last block on each axis overlaps the one before it.
+    for (int64_t next_env = 0; next_env < envs; next_env += N)
+        for (int64_t next = 0; next < length; next += N) {
+            int64_t e = next_env + N < envs ? next_env : envs - N, first = next + N < length ? next : length - N;
+            int64_t feature = first % features;
+            const T* from = source + first / features * step + e;
+            Vector<T, N> rows[N];
+            UNROLLED for (int i = 0; i < N; i++) {
+                memcpy(rows + i, from + feature * envs, sizeof *rows);
+                if (++feature == features) feature = 0, from += step;
+            }
+            transpose_block(rows, std::make_integer_sequence<int, N>());
+            UNROLLED for (int i = 0; i < N; i++) memcpy(target + (e + i) * env + first, rows + i, sizeof *rows);
+        }
+}
+
+extern "C" void transpose(const void* source, void* target, int64_t bytes,
+                          int64_t envs, int64_t steps, int64_t features, int64_t step, int64_t env) {
+    if (bytes == 1) transpose((const int8_t*)source, (int8_t*)target, envs, steps, features, step, env);
+    if (bytes == 4) transpose((const int32_t*)source, (int32_t*)target, envs, steps, features, step, env);
+    if (bytes == 8) transpose((const int64_t*)source, (int64_t*)target, envs, steps, features, step, env);
+}
