@@ -3,6 +3,7 @@
 Each takes the graph and its operator's arguments, and returns None to have the operator recorded as it is.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,13 +62,39 @@ def _logsumexp(graph: Graph, value: Value, dim: Sequence[int], keepdim: bool = F
     return graph.reduce(aten.logsumexp.default, value, [axis], torch.float32)
 
 
-def _argmax(graph: Graph, value: Value, dim: int | None = None, keepdim: bool = False) -> Value | None:
+def _softmax_backward(graph: Graph, gradient: Value, result: Value, dim: int, dtype: torch.dtype) -> Value | None:
+    if (axis := _short_axis(result, dim)) is None:
+        return None
+    total = _summed(graph, _each(graph, aten.mul.Tensor, gradient, result), axis)
+    return _each(graph, aten.mul.Tensor, _each(graph, aten.sub.Tensor, gradient, total), result)
+
+
+def _log_softmax_backward(graph: Graph, gradient: Value, result: Value, dim: int, dtype: torch.dtype) -> Value | None:
+    if (axis := _short_axis(result, dim)) is None:
+        return None
+    shares = _each(graph, aten.mul.Tensor, _each(graph, aten.exp.default, result), _summed(graph, gradient, axis))
+    return _each(graph, aten.sub.Tensor, gradient, shares)
+
+
+def _scatter_add(graph: Graph, value: Value, dim: int, index: Value, source: Value) -> Value | None:
+    """Add to one entry of each row, as the gradient of an action's log-probability does."""
+    axis = dim % max(len(value.shape), 1)
+    one = tuple(1 if i == axis else size for i, size in enumerate(value.shape))
+    if not value.shape or value.shape[axis] > _MAX_UNROLLED or not index.shape == source.shape == one:
+        return None
+    places = torch.arange(value.shape[axis], device="cpu").view([-1 if i == axis else 1 for i in range(len(one))])
+    chosen = _each(graph, aten.eq.Tensor, index, graph.constant(places), dtype=torch.bool)
+    return _each(graph, aten.where.self, chosen, _each(graph, aten.add.Tensor, value, source), value)
+
+
+def _first(holds: Any, graph: Graph, value: Value, dim: int | None = None, keepdim: bool = False) -> Value | None:
+    """Return the index of the first entry that no other beats. `holds(other, it)` says that one does not."""
     if (axis := _short_axis(value, dim)) is None:
         return None
     best, *others = _columns(graph, value, axis)
     index = graph.constant(torch.zeros(best.shape, dtype=torch.float32, device="cpu"))
-    for i, column in enumerate(others, 1):  # the first of the largest wins, and NaN is larger than any number
-        beaten = _each(graph, aten.logical_not.default, _each(graph, aten.le.Tensor, column, best, dtype=torch.bool))
+    for i, column in enumerate(others, 1):  # NaN beats any number
+        beaten = _each(graph, aten.logical_not.default, _each(graph, holds, column, best, dtype=torch.bool))
         wins = _each(
             graph, aten.logical_and.default, beaten, _each(graph, aten.eq.Tensor, best, best, dtype=torch.bool)
         )
@@ -81,5 +108,9 @@ ALONG_AN_AXIS: dict[str, Callable[..., Value | None]] = {
     "_softmax": _softmax,
     "_log_softmax": _log_softmax,
     "logsumexp": _logsumexp,
-    "argmax": _argmax,
+    "_softmax_backward_data": _softmax_backward,
+    "_log_softmax_backward_data": _log_softmax_backward,
+    "scatter_add": _scatter_add,
+    "argmax": functools.partial(_first, aten.le.Tensor),
+    "argmin": functools.partial(_first, aten.ge.Tensor),
 }

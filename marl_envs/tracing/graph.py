@@ -303,15 +303,30 @@ class Graph:
         node = self.add(op, swap(args, Value, operand), [shape[dim] for dim in order], dtype, kwargs)
         return self._value(node, order, shape)
 
+    def _columns(self, value: Value, rest: Sequence[int]) -> Node:
+        """Return a matrix with the value's last axis first, and a column for each entry of its axes `rest`."""
+        order = [len(value.shape) - 1, *rest]
+        shape = [value.shape[-1], math.prod(value.shape[:-1])]
+        return self._reshape(self._arrange(value, order, fill=order), shape)
+
+    def _leading(self, value: Value) -> list[int]:
+        last = len(value.shape) - 1
+        return [dim for dim in self._order(value.shape, [value], also=range(last)) if dim != last]
+
     def linear(self, value: Value, weight: Value) -> Value:
         """Multiply the last axis of `value` by `weight`, `[in, out]`, as one product with a column for each row."""
-        last, (size, out), dtype = len(value.shape) - 1, weight.shape, value.node.dtype
-        rest = [dim for dim in self._order(value.shape, [value], also=range(last)) if dim != last]
-        sizes = [value.shape[dim] for dim in rest]
-        columns = self._reshape(self._arrange(value, [last, *rest], fill=[last, *rest]), [size, math.prod(sizes)])
-        matrix = self.plain(self.permute(weight, (1, 0)))
-        node = self.add(aten.mm.default, (matrix, columns), (out, math.prod(sizes)), dtype)
-        return self._value(self._reshape(node, [out, *sizes]), [last, *rest], (*value.shape[:-1], out))
+        rest, shape = self._leading(value), (*value.shape[:-1], weight.shape[1])
+        matrix, columns = self.plain(self.permute(weight, (1, 0))), self._columns(value, rest)
+        node = self.add(aten.mm.default, (matrix, columns), (shape[-1], columns.shape[1]), value.node.dtype)
+        order = [dim for dim in (len(shape) - 1, *rest) if shape[dim] != 1]
+        return self._value(self._reshape(node, [shape[dim] for dim in order]), order, shape)
+
+    def outer(self, one: Value, other: Value) -> Value:
+        """Return the outer product of the two last axes, summed over all the others."""
+        rest = self._leading(one)
+        left, right = self._columns(one, rest), self._columns(other, rest)
+        right = self.add(aten.permute.default, (right, [1, 0]), right.shape[::-1], right.dtype)
+        return self.from_plain(self.add(aten.mm.default, (left, right), (left.shape[0], right.shape[1]), left.dtype))
 
     def reduce(self, op: Any, value: Value, dims: Sequence[int], dtype: torch.dtype, *before: Any) -> Value:
         """Apply `op(value, *before, dims)`, keeping those axes with size 1. At least one of them is longer than 1."""

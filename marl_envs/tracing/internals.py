@@ -1,7 +1,7 @@
 """The one place that touches torch's private API: operator schemas, the dispatch hook, and Inductor, for GPUs."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -99,6 +99,17 @@ def has_memory(tensor: Tensor) -> bool:
 def base_of(tensor: Tensor) -> Tensor | None:
     """Return the tensor that this one is a view of, if torch has kept track."""
     return tensor._base
+
+
+def calls_python(outputs: Iterable[Tensor]) -> bool:
+    """Return whether the backward pass from `outputs` runs code that was written in Python."""
+    seen, stack = set[Any](), [output.grad_fn for output in outputs]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [earlier for earlier, _ in node.next_functions]
+    hooked = (getattr(node, "variable", None) is not None and node.variable._backward_hooks for node in seen)
+    return any(hooked) or any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)
 
 
 def has_triton() -> bool:

@@ -146,10 +146,12 @@ def _part(inputs: list[Node], nodes: list[Node], outputs: list[Node]) -> Part:
 def to_module(part: Part, lifted: Sequence[int], device: torch.device) -> fx.GraphModule:
     """Return a part as a module, which takes the `lifted` ones of its numbers as one more input.
 
-    The shape and dtype of each result that is not a view are in its node's `meta["form"]`.
+    The shape and dtype of each input, and of each result that is not a view, are in its node's `meta["form"]`.
     """
     graph = fx.Graph()
     made = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(part.inputs)}
+    for node, placeholder in made.items():
+        placeholder.meta["form"] = _shape(node), node.dtype
     given, places = graph.placeholder("numbers") if lifted else None, itertools.count()
     calls: dict[str, fx.Node] = {}
 

@@ -1,6 +1,8 @@
 """Runs a traced step's graph: picks its inputs from the live objects, and writes its outputs back."""
 
+import contextlib
 import functools
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -50,9 +52,13 @@ class Program:
         # A slot that is rebound without being read may share memory with anything.
         offset = len(self.action_keys)
         self._unread = {offset + i for i in self.slots} - recorder.inputs.keys()
+        # So may one that holds the very parameter of another, as an optimiser does. The guard sees that it stays so.
+        read = {id(recorder.sources[i]) for i in recorder.inputs}
+        self._unread |= {offset + i for i in before.pinned if id(before.tensors[i]) in read} - recorder.inputs.keys()
 
     def link(self, library: kernels.Library) -> None:
-        linked = library.link(self.parts)
+        self._linked = linked = library.link(self.parts)
+        self._copies: list[list[Tensor]] | None = None
         self.kernel: internals.Kernel = linked
         drawn = {draw.node: self._count + i for i, draw in enumerate(self.draws)}
         self._inputs = [(self._sources | drawn)[node] for node in linked.inputs]
@@ -76,6 +82,37 @@ class Program:
         except (RuntimeError, IndexError):
             return None  # an input was resized or an index is out of range: the eager step copes, or says so properly
         return None if self.branches and outputs[-1].item() else outputs
+
+    def repeat(self, sources: Sequence[Tensor], firsts: Sequence[Tensor]) -> int:
+        """Run the graph with each of `firsts` as the first source, and return for how many in a row it could be run.
+
+        What it writes goes back and forth between two copies, and into the sources at the end.
+        """
+        if self.slots or self.draws or self.result_keys or not self.written or 0 in self.written:
+            return 0
+        if shared_with(sources, self.written, range(len(self.action_keys))) is not None:
+            return 0
+        if self._copies is None:
+            like = [sources[i] for i in (0, *self.written)] + [sources[0].new_empty((), dtype=torch.bool)] * bool(self.branches)
+            with torch.inference_mode(False):
+                self._copies = [[each.new_empty(each.shape) for each in like] for _ in range(2)]
+        turns, given = [], [each if each.is_contiguous() else each.contiguous() for each in sources]
+        for (first, *olds), (_, *news) in itertools.permutations(self._copies):
+            for i, tensor in zip((0, *self.written), (first, *olds), strict=False):
+                given[i] = tensor
+            turns.append((first, self._linked.bind(self.inputs(given), news), news[-1]))
+        written, done = [sources[i] for i in self.written], 0
+        internals.copy_each(self._copies[0][1 : 1 + len(written)], written)
+        with contextlib.suppress(RuntimeError, IndexError):
+            for (first, calls, other_way), value in zip(itertools.cycle(turns), firsts):
+                first.copy_(value)
+                for call in calls:
+                    call()
+                if self.branches and other_way.item():
+                    break
+                done += 1
+        internals.copy_each(written, self._copies[done % 2][1 : 1 + len(written)])
+        return done
 
     def overlap(self, sources: Sequence[Tensor], changed: Sequence[int] | None = None) -> int | None:
         """Return a source that is written in place and shares memory with another, which the graph would not see.

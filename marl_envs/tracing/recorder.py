@@ -21,6 +21,7 @@ from marl_envs.tracing import internals, views
 from marl_envs.tracing.axes import ALONG_AN_AXIS
 from marl_envs.tracing.graph import Graph, Node, Value, aten, leaves, swap
 from marl_envs.tracing.internals import Traits
+from marl_envs.tracing.layers import LAYERS
 from marl_envs.tracing.refusal import NotCompilable, current_line
 from marl_envs.tracing.views import Buffer, View
 
@@ -194,8 +195,8 @@ class Recorder:
                 self._bind(tensor, view)
         elif not results:
             self._leave(name, args, result)
-        elif name in ("mm", "addmm") and not kwargs and result.numel() and (product := self._linear(*args)):
-            self._bind(result, View(Buffer(product), (), product.shape).reshape(tuple(result.shape)))
+        elif name in LAYERS and not kwargs and (value := LAYERS[name](graph, *swap(args, Tensor, self.view))):
+            self._bind(result, View(Buffer(value), (), value.shape).reshape(tuple(result.shape)))
         else:
             args, kwargs = swap((args, kwargs), Tensor, self.read)
             if result is results[0] and result.device.type != self.device.type:  # noqa: SIM102
@@ -203,22 +204,6 @@ class Recorder:
                     raise NotCompilable(f"moves a tensor to {result.device}")
             for tensor, value in zip(results, self._compute(op, args, kwargs, results), strict=True):
                 self._keep(traits, tensor, value)
-
-    def _linear(self, *operands: Tensor) -> Value | None:
-        """Return a layer's result with the batch as its last axis, and in the shape from before torch flattened it."""
-        *bias, rows, weight = operands
-        view = self.view(rows)
-        if view.moves and view.moves[-1][0] == "reshape":
-            view = view._replace(moves=view.moves[:-1])
-        value = views.read(self.graph, view)
-        if value.shape[-1:] != rows.shape[-1:] or not rows.numel() or any(each.ndim != 1 for each in bias):
-            return None
-        if self.graph.batch not in value.shape[:-1] or 1 in weight.shape:
-            return None
-        product = self.graph.linear(value, self.read(weight))
-        for each in bias:
-            product = self.graph.pointwise(aten.add.Tensor, (product, self.read(each)), product.shape, rows.dtype)
-        return product
 
     def _keep(self, traits: Traits, tensor: Tensor, value: Value) -> None:
         if traits.mutates:
@@ -295,6 +280,8 @@ class Recorder:
         if name in ALONG_AN_AXIS and (along := ALONG_AN_AXIS[name](graph, *args, **kwargs)) is not None:
             return [graph.reshape(along, shape)]
         computed = self._as_it_is(op, args, kwargs, results) if name not in _REDUCTIONS or len(results) > 1 else []
+        if name in ("min", "max") and len(results) > 1 and (at := ALONG_AN_AXIS[f"arg{name}"](graph, *args, **kwargs)):
+            computed[1] = graph.reshape(at, shape)
         if name in _REDUCTIONS:
             computed[:1] = self._reduce(op, args, kwargs, results)
         return computed

@@ -24,7 +24,7 @@ from marl_envs.tracing.scope import Scope, numpy_position, vet
 
 # These reach a tensor's memory without an operation that the recorder would see.
 _ESCAPES = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "apply_", "map_", "__set__"}
-_ESCAPES |= {"backward", "grad", "requires_grad_", "__deepcopy__", "__reduce_ex__"}
+_ESCAPES |= {"backward", "register_hook", "requires_grad_", "__deepcopy__", "__reduce_ex__"}
 _READS = {"tolist", "__repr__", "__format__"}
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__"}
 # The recorder sees these, except when a constructor such as torch.Tensor([...]) calls them.
@@ -101,6 +101,8 @@ class _Observer(TorchFunctionMode):
         if name in _ESCAPES:
             what = "hands a tensor to NumPy" if name in ("numpy", "__array__") else f"calls {name} on a tensor"
             raise NotCompilable(what)
+        if name == "grad" and internals.calls_python(leaves(args[:1], Tensor)):
+            raise NotCompilable("takes a gradient through a hook or a custom autograd function")
         if name in _READS:
             read = args[:1]
         elif name == "tensor_split":

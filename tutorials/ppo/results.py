@@ -64,7 +64,7 @@ class Run:
         self.checkpoint = args.out / "checkpoint.pt"
         self.curve: list[dict[str, float]] = saved["curve"] if saved else []
         self.evaluations: list[dict[str, Any]] = saved.get("evaluations", []) if saved else []
-        self.frames = int(self.curve[-1]["frames"]) if self.curve else 0
+        self.frames = self.first_frames = int(self.curve[-1]["frames"]) if self.curve else 0
         self.total = args.frames - (args.frames - self.frames) % (args.num_envs * args.steps)
         self.board = tensorboard(args.out, self.frames + 1 if saved else 0) if args.tensorboard else None
         args.out.mkdir(parents=True, exist_ok=True)
@@ -97,7 +97,7 @@ class Run:
         """Count a batch that has been learnt from, and add its point to the curve."""
         before, self.frames = self.frames, self.frames + frames
         self.curve.append({"frames": self.frames, "seconds": round(time.monotonic() - self.started, 2), **point})
-        with (self.args.out / "curve.csv").open("a" if before > self.bar.initial else "w", newline="") as file:
+        with (self.args.out / "curve.csv").open("a" if before > self.first_frames else "w", newline="") as file:
             rows = self.curve[-1:] if file.tell() else [{name: name for name in self.curve[0]}, *self.curve]
             csv.writer(file).writerows(row.values() for row in rows)
         self.bar.set_postfix(point, refresh=False)

@@ -1,267 +1,29 @@
-"""Traces the VMAS step, reuses the compiled graph while it is valid, and otherwise runs the eager step."""
+"""The VMAS step as a compiled function."""
 
-import itertools
+import contextlib
 import logging
-import operator
-import time
-import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from marl_envs.tracing import kernels
-from marl_envs.tracing.cuda import Replay
-from marl_envs.tracing.guard import StateGuard, describe
-from marl_envs.tracing.paths import Path, show
-from marl_envs.tracing.program import Program
-from marl_envs.tracing.recorder import MAX_NODES, TOO_LARGE, Branch, other_branch
-from marl_envs.tracing.refusal import NotCompilable
-from marl_envs.tracing.scope import Scope
-from marl_envs.tracing.trace import StepTrace, trace_step
+from marl_envs.tracing.compiled import CompiledFunction
+from marl_envs.tracing.engine import Engine
 from marl_envs_adapters.vmas.engine import VMAS, untraceable
-from marl_envs_adapters.vmas.layout import Key
 from marl_envs_adapters.vmas.stepping import EagerStep
 
-MAX_COMPILES = 4
-MAX_PROGRAMS = 32  # kept at a time
-MAX_UNSETTLED = 5  # traces in a row that give no program
-MAX_DEBT = 16  # a step that a program cannot take adds 2, and one that it takes pays off 1
-TRACE_COST, MAX_TRACE_DEBT = 20, 400  # the same for traces, each of which takes as long as some 20 eager steps
 
-_log = logging.getLogger("marl_envs.vmas")
+class CompiledStep(CompiledFunction):
+    """Called like `eager`, with the same results and the same effect on the simulator's objects."""
 
-
-class CompiledStep:
-    """Called like `eager`, with the same results and the same effect on the simulator's objects.
-
-    The first few calls are eager steps, run under observation. `eager.stream` is entered whenever the global generators
-    may be drawn from. `active` turns False for good when it falls back, and `reason` then says why.
-    """
-
-    backend: kernels.Backend = staticmethod(kernels.compiled)
+    owner, name, log = "VMAS", "the VMAS step", logging.getLogger("marl_envs.vmas")
+    eager: EagerStep
 
     def __init__(self, eager: EagerStep) -> None:
-        self.eager = eager
-        self.reason: str | None = None
-        self.compiled_steps = 0
-        self._device = torch.device(eager.sim.device)
-        self._batch = eager.layout.num_envs
-        self._forget()
-        missing = kernels.missing_tool(self._device) if self.backend is kernels.compiled else None
-        if obstacle := untraceable(eager.sim) or missing:
-            self._fall_back(obstacle)
+        super().__init__(eager, eager.sim, eager.layout.num_envs, torch.device(eager.sim.device), untraceable(eager.sim))
 
-    def _forget(self) -> None:
-        self._scope = Scope(VMAS)
-        self._library = kernels.Library(self.backend, self._batch, self._device)
-        self._programs: dict[tuple[Any, ...], Program | NotCompilable] = {}  # a refusal: step eagerly
-        self._current: tuple[Program, StateGuard, list[Any]] | None = None
-        self._changed: Path | None = None
-        self._branches: list[Branch] | None = None
-        self._promising = False
-        self._unsettled = self._debt = self._trace_debt = self._compiles = 0
+    def engine(self) -> Engine:
+        return VMAS
 
-    def __getstate__(self) -> dict[str, Any]:
-        kept = ("eager", "reason", "compiled_steps", "_device", "_batch")
-        return {name: vars(self)[name] for name in kept}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._forget()
-
-    @property
-    def active(self) -> bool:
-        return self.reason is None
-
-    def _fall_back(self, reason: str) -> None:
-        self.reason = reason
-        self._forget()
-        warnings.warn(f"VMAS goes on uncompiled: {reason}.", stacklevel=2)
-
-    def __call__(self, actions: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
-        if self.reason is not None:
-            with self.eager.stream.installed():
-                return self.eager(actions)
-        actions = {key: action.contiguous() for key, action in actions.items()}
-        setting = [torch.get_default_dtype(), torch.is_autocast_enabled(self._device.type), *actions]
-        setting += map(describe, actions.values())
-        if self._current is not None:
-            program, guard, expected = self._current
-            if setting == expected and guard.holds() and self._refresh(program, guard, actions):
-                return self._run(program, guard, actions)
-        return self._look_again(actions, setting)
-
-    def _refresh(self, program: Program, guard: StateGuard, actions: Mapping[Key, Tensor]) -> bool:
-        """Take in the tensors that were rebound since the last step, and return whether they fit the program."""
-        try:
-            tensors: list[Any] = list(map(operator.getitem, guard.holders, guard.keys))
-            changed = list(itertools.compress(itertools.count(), map(operator.is_not, tensors, guard.tensors)))
-            if not changed:
-                return True
-            if any(describe(tensors[i]) != guard.kinds[i] for i in changed):
-                return False
-        except (LookupError, AttributeError):
-            return False
-        guard.tensors = tensors
-        return program.overlap([*actions.values(), *tensors], [len(actions) + i for i in changed]) is None
-
-    def _look_again(self, actions: Mapping[Key, Tensor], setting: list[Any]) -> dict[Key, Tensor]:
-        guard = StateGuard(self.eager.sim, self._scope)
-        if self._current is not None:
-            self._changed = guard.difference(self._current[1]) or self._changed
-        self._current = None
-        program = self._programs.get((*setting, *guard.signature))
-        if program is None:
-            return self._trace_and_learn(actions, setting)
-        if isinstance(program, NotCompilable):
-            return self._miss(actions, program)
-        if shared := self._shared(program, guard, actions):
-            return self._miss(actions, shared)
-        self._current, self._unsettled = (program, guard, setting), 0
-        return self._run(program, guard, actions)
-
-    def _run(self, program: Program, guard: StateGuard, actions: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
-        sources = [*actions.values(), *guard.tensors]
-        if program.draws:
-            with self.eager.stream.installed(self.eager.stream.torch_names):
-                generators = program.generators()
-                states = [generator.get_state() for generator in generators]
-                outputs = program.attempt([*sources, *(draw.again() for draw in program.draws)])
-                for generator, state in zip(generators, states if outputs is None else (), strict=False):
-                    generator.set_state(state)
-        else:
-            outputs = program.attempt(sources)
-        if outputs is None:
-            return self._miss(actions, program)
-        self._debt -= self._debt > 0
-        self._trace_debt -= self._trace_debt > 0
-        self.compiled_steps += 1
-        return program.commit(outputs, sources, guard)
-
-    def _miss(self, actions: Mapping[Key, Tensor], cause: Program | NotCompilable) -> dict[Key, Tensor]:
-        """Take one step with the eager step, and fall back if that has become the rule."""
-        with self.eager.stream.installed():
-            if self._debt < MAX_DEBT:
-                results = self.eager(actions)
-                self._debt += 2
-                return results
-            seen = self._trace(actions, all_pairs=False)
-        if isinstance(cause, Program):
-            other = other_branch(cause.branches, seen.recorder.branches)
-            needs = "passes gradients to parameters" if cause.has_parameters else "has tensors that were resized"
-            cause = other or NotCompilable(needs, "")
-        self._fall_back(f"the step {cause}")
-        return seen.results
-
-    def _trace(self, actions: Mapping[Key, Tensor], all_pairs: bool) -> StepTrace:
-        eager, scope = self.eager, self._scope
-        return trace_step(eager, actions, eager.sim, scope, batch=self._batch, device=self._device, all_work=all_pairs)
-
-    def _trace_and_learn(self, actions: Mapping[Key, Tensor], setting: list[Any]) -> dict[Key, Tensor]:
-        first = not self._scope.codes
-        with self.eager.stream.installed():
-            # Until a step looks as if it will compile, the pre-check stays, so falling back leaves no trace.
-            seen = self._trace(actions, all_pairs=self._promising)
-        try:
-            if seen.recorder.refusal:
-                raise seen.recorder.refusal
-            if first:
-                self._promising = not _counts(seen)
-            else:
-                self._learn(seen, setting)
-            self._branches = None if self._current else seen.recorder.branches
-        except NotCompilable as refusal:
-            self._fall_back(f"the step {refusal}")
-        return seen.results
-
-    def _learn(self, seen: StepTrace, setting: list[Any]) -> None:
-        """Make a program of a traced step, or wait for a later one, or raise."""
-        if seen.after.opaque:
-            path, why = seen.after.opaque[0]
-            raise self._blame(f"uses {{}}, {why}", path)
-        self._trace_debt += TRACE_COST
-        if self._trace_debt > MAX_TRACE_DEBT:
-            raise self._blame("reads {}, which keeps changing", self._changed)
-        if len(self._programs) >= MAX_PROGRAMS:
-            del self._programs[next(iter(self._programs))]
-        key = (*setting, *seen.before.signature)
-        changed = seen.after.difference(seen.before)
-        if changed is None and not seen.skipped_work:
-            if self._branches is not None and (other := other_branch(self._branches, seen.recorder.branches)):
-                raise other
-            self._programs[key] = program = self._build(seen)
-            self._current = program, seen.after, setting
-            self._unsettled, self._promising = 0, True
-            return
-        self._unsettled += 1
-        self._promising |= changed is None
-        if changed is not None and not seen.new_code:
-            self._programs[key] = refusal = self._blame("changes {}, which is state on the Python side", changed)
-            if self._unsettled >= (MAX_UNSETTLED if self._compiles else 2):
-                raise refusal
-        elif self._unsettled > MAX_UNSETTLED:
-            raise self._blame("runs other code each time, and changes {}", changed)
-
-    def _blame(self, what: str, path: Path | None) -> NotCompilable:
-        path = path or ("the actions' type",)
-        return NotCompilable(what.format(_spell(path)), self._scope.line_of(*path[::-1]))
-
-    def _shared(self, program: Program, guard: StateGuard, actions: Mapping[Key, Tensor]) -> NotCompilable | None:
-        source = program.overlap([*actions.values(), *guard.tensors])
-        if source is None:
-            return None
-        path = [*actions, *guard.tensor_paths][source]
-        return self._blame("writes in place to {}, which shares its memory with another tensor", path)
-
-    def _build(self, seen: StepTrace) -> Program:
-        program = Program(seen)
-        for guard in (seen.before, seen.after):
-            if shared := self._shared(program, guard, seen.actions):
-                raise shared
-        for i in seen.after.pinned.intersection(program.slots):
-            what = "replaces {}, which is in a tuple or a class, or needs gradients"
-            raise self._blame(what, seen.after.tensor_paths[i])
-        size = sum(len(part.nodes) for part in self._library.missing(program.parts))
-        if size > MAX_NODES:
-            raise NotCompilable(TOO_LARGE, "")
-        if size and self._compiles >= MAX_COMPILES:
-            raise self._blame("reads {}, which keeps changing", self._changed)
-        try:
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-                if size:
-                    self._compile(program.parts, size)
-                program.link(self._library)
-                if self._device.type == "cuda":
-                    program.kernel = Replay(program.kernel, self._device)
-                program.verify(seen)
-        except NotCompilable:
-            raise
-        except Exception as error:
-            _log.debug("Compiling failed", exc_info=True)
-            summary = str(error).strip().partition("\n")[0][:200]
-            raise NotCompilable(f"could not be compiled: {type(error).__name__}: {summary}", "") from error
-        return program
-
-    def _compile(self, parts: list[kernels.Part], size: int) -> None:
-        self._compiles += 1
-        again = f" again, since {_spell(self._changed)} changed" if self._changed and self._compiles > 1 else ""
-        level = logging.WARNING if self.backend is kernels.compiled else logging.DEBUG  # shown with no set-up
-        _log.log(level, "Compiling the VMAS step%s: %d operations. Later runs load it from a cache.", again, size)
-        start = time.perf_counter()
-        self._library.build(parts)
-        _log.info("Compiled the VMAS step in %.1f s.", time.perf_counter() - start)
-
-
-def _spell(path: Path) -> str:
-    return show(path).removeprefix("env.")
-
-
-def _counts(seen: StepTrace) -> bool:
-    """Return whether a step changed a Python value that was there before it, rather than only adding new ones."""
-    before = dict(zip(seen.before.paths, seen.before.signature, strict=True))
-    return any(
-        isinstance(entry, tuple) and entry[:1] in ((int,), (float,), (bool,)) and before.get(path, entry) != entry
-        for path, entry in zip(seen.after.paths, seen.after.signature, strict=True)
-    )
+    def _stream(self, only_torch: bool = False) -> contextlib.AbstractContextManager[Any]:
+        stream = self.eager.stream
+        return stream.installed(stream.torch_names) if only_torch else stream.installed()

@@ -26,7 +26,6 @@ from marl_envs_adapters.vmas.resets.starts import Column, Starts
 from marl_envs_adapters.vmas.state import Slot
 
 _MARGIN = 1.1
-_LANES = 16  # of a vector unit; rows of whole vectors are copied without a scalar tail
 _STRETCHES = 8  # how many the reserve is refilled for, once it has proved to last
 
 
@@ -46,7 +45,7 @@ class Reserve:
             widths[part.dtype] += part.shape[1:].numel()
             self.spans.append((part.dtype, start, widths[part.dtype], tuple(part.shape[1:])))
         self.tables = {
-            dtype: torch.zeros(room, -(-width // _LANES) * _LANES, dtype=dtype, device=device)
+            dtype: torch.zeros(room, width, dtype=dtype, device=device)
             for dtype, width in widths.items()
         }
         self.used, self.size = (torch.zeros((), dtype=torch.int64, device=device) for _ in range(2))

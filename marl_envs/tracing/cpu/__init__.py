@@ -29,11 +29,10 @@ class CpuKernel:
         lowered = Lowering(module, examples, batch)
         outside = dict.fromkeys(load.array for load in (*lowered.inputs, *lowered.outputs))
         planned = schedule(lowered.steps, outside, batch)
-        self.source = source = Source(planned, [*outside, *planned.whole], batch, compiler.LANES)
+        self.source = source = Source(planned, [*outside, *planned.whole], batch, lowered.threads)
         self._library = compiler.load(source.text)
-        self._threads = min(source.threads, torch.get_num_threads())
         self._memory = {each: torch.zeros(each.size, dtype=each.dtype, device="cpu") for each in planned.whole}
-        self._scratch = torch.zeros(self._threads, source.scratch_size, compiler.LANES, dtype=torch.int32, device="cpu")
+        self._scratch = torch.zeros(lowered.threads, source.scratch_size, compiler.LANES, dtype=torch.int32, device="cpu")
         self._addresses = array("Q", map(Tensor.data_ptr, self._memory.values()))
         self._blanks = [
             functools.partial(torch.empty, load.layout.shape, dtype=load.dtype, device="cpu") for load in lowered.outputs
@@ -57,9 +56,9 @@ class CpuKernel:
         return run
 
     def _native(self, name: str) -> Callable[[int], None]:
-        function, scratch, threads = getattr(self._library, name), self._scratch.data_ptr(), self._threads
-        function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64), None
-        return lambda addresses: function(addresses, scratch, threads)
+        function, scratch = getattr(self._library, name), self._scratch.data_ptr()
+        function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p), None
+        return lambda addresses: function(addresses, scratch)
 
     def _eager(self, step: Eager) -> Callable[[int], None]:
         targets, args, kwargs = swap((step.targets, step.args, step.kwargs), Load, self._tensor)

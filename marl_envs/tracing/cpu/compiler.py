@@ -40,8 +40,8 @@ def header(name: str) -> str:
 
 
 def load(code: str) -> ctypes.CDLL:
-    """Return the library that `code` compiles to. It may use what simd.h defines."""
-    code, flags = f"{header('simd.h')}\n{code}", f"{_FLAGS} {_INSTRUCTIONS}".split()
+    """Return the library that `code` compiles to. It may use what simd.h and products.h define."""
+    code, flags = header("simd.h") + header("products.h") + code, f"{_FLAGS} {_INSTRUCTIONS}".split()
     facts = code, flags, _command(), platform.machine(), platform.libc_ver(), torch.__version__
     path = cache_folder() / "cpu" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()}.so"
     if not path.exists():

@@ -6,7 +6,7 @@ views cost nothing, and a chain of pointwise operators is one loop.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -91,6 +91,12 @@ def constant(value: Any, dtype: torch.dtype, shape: Any) -> Constant:
     return Constant(value, dtype, allocate((), dtype).layout.expand(shape))
 
 
+class Reduction(NamedTuple):
+    combine: str
+    """C++, as in a `Call`."""
+    identity: str
+
+
 @dataclass(frozen=True, eq=False)
 class Loop:
     """Stores `value`. Its last axis runs across a vector's lanes, and the `reduced` axes before that are combined."""
@@ -98,8 +104,12 @@ class Loop:
     target: Load
     value: Expression
     reduced: int = 0
-    combine: str = ""
-    identity: Constant | None = None
+    reduction: Reduction | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulate(Loop):
+    """Combines each tile of the batch with a vector for its thread. `target` gives the place of the first thread's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +119,18 @@ class Product:
     target: Load
     value: Expression
     weights: Load
+
+
+@dataclass(frozen=True, eq=False)
+class Outer:
+    """Adds the product of `left`, `[rows, columns, batch]`, and `value`, `[features, columns, batch]`, over their last
+    two axes, to `target`, `[threads, rows, features]`. The features are padded to a multiple of `span`.
+    """
+
+    target: Load
+    value: Expression
+    left: Expression
+    span: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,4 +152,5 @@ class Eager:
     kwargs: dict[str, Any]
 
 
-Step = Loop | Product | Routine | Eager
+Tiled = Loop | Product | Outer
+Step = Tiled | Routine | Eager

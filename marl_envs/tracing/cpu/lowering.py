@@ -12,13 +12,17 @@ from torch import Tensor, fx
 
 from marl_envs.tracing import internals
 from marl_envs.tracing.cpu import operators
+from marl_envs.tracing.cpu.compiler import LANES
 from marl_envs.tracing.cpu.loops import (
+    Accumulate,
     Call,
     Eager,
     Expression,
     Load,
     Loop,
+    Outer,
     Product,
+    Reduction,
     Routine,
     Step,
     Unsupported,
@@ -34,6 +38,7 @@ _VIEWS |= {aten.expand.default, aten.reshape.default}
 _COMBINED_BY = {"sum": "add", "any": "bitwise_or", "all": "bitwise_and", "amax": "maximum", "amin": "minimum"}
 _MAX_TERMS = 48  # in one expression
 _MAX_CHOICES = 16  # along an indexed axis, for each to be compared with the index rather than gathered
+_WORK_FOR_A_THREAD = 2**17  # vector operations; fewer do not pay for waking it
 _MAX_SUMMED = 256  # one after the other in float32
 
 
@@ -45,12 +50,15 @@ class Lowering:
         self.inputs = [allocate(example.shape, example.dtype) for example in examples]
         self._batch = batch
         nodes, uses = list(module.graph.nodes), dict[fx.Node, int]()
+        work = sum(map(_work, nodes)) // LANES
+        self.threads = max(1, min(torch.get_num_threads(), batch // LANES, work // _WORK_FOR_A_THREAD))
         for node in reversed(nodes):
             uses[node] = sum(uses[user] if user.target in _VIEWS else 1 for user in node.users)
         made: dict[fx.Node, Any] = dict(zip(nodes, self.inputs, strict=False))
         for node in nodes[len(made) : -1]:
             value = self._lower(node, *fx.node.map_arg((node.args, node.kwargs), made.__getitem__))
-            costly = isinstance(value, Call) and (uses[node] > 1 or len(list(terms(value))) > _MAX_TERMS)
+            computed = isinstance(value, Call) or (isinstance(value, Load) and value.offsets)
+            costly = computed and (uses[node] > 1 or len(list(terms(value))) > _MAX_TERMS)
             made[node] = self._stored(value) if costly else value
         self.outputs = [self._contiguous(made[node]) for node in nodes[-1].args[0]]
 
@@ -84,6 +92,8 @@ class Lowering:
             return self._cat(shape, dtype, *args)
         if name == "mm" and dtype == torch.float32:
             return self._product(*args)
+        if name == "bmm" and dtype == torch.float32 and args[0].layout.shape[2] * math.prod(shape[1:]) <= _MAX_SUMMED:
+            return self._small_products(*args)
         if name == "cumsum" and dtype == torch.int64 and shape:
             return self._cumsum(cast(args[0], dtype), args[1])
         if name in ("index", "index_select", "embedding", "gather"):
@@ -102,7 +112,14 @@ class Lowering:
         axes = [dim for dim, size in enumerate(shape) if size > 1]
         return max(axes, key=lambda dim: (shape[dim] == self._batch, dim), default=None)
 
-    def _write(self, target: Load, value: Expression, reduced: Sequence[int] = (), *combining: Any) -> Load:
+    def _write(
+        self,
+        target: Load,
+        value: Expression,
+        reduced: Sequence[int] = (),
+        how: Reduction | None = None,
+        kind: type[Loop] = Loop,
+    ) -> Load:
         """Store `value` in `target`, which has size 1 along the axes `reduced`."""
         shape, lane = value.layout.shape, self._lane(value.layout.shape)
         order = sorted(range(len(shape)), key=lambda dim: (dim == lane, dim in reduced))
@@ -111,7 +128,7 @@ class Lowering:
             return layout.expand(shape).permute(order).view([shape[dim] for dim in order if shape[dim] > 1] or [1])
 
         if shape.numel():
-            self.steps.append(Loop(target.viewed(arranged), value.viewed(arranged), len(reduced), *combining))
+            self.steps.append(kind(target.viewed(arranged), value.viewed(arranged), len(reduced), how))
         return target
 
     def _stored(self, value: Expression) -> Load:
@@ -119,6 +136,10 @@ class Lowering:
 
     def _contiguous(self, value: Expression) -> Load:
         return self._write(allocate(value.layout.shape, value.dtype), value)
+
+    def _filled(self, shape: Sequence[int], number: Any, dtype: torch.dtype) -> Load:
+        filled = self._contiguous(constant(number, dtype, [math.prod(shape)]))
+        return filled.viewed(lambda layout: layout.view(shape))
 
     def _in_memory(self, value: Expression) -> Load:
         return value if isinstance(value, Load) and not value.offsets else self._stored(value)
@@ -162,11 +183,31 @@ class Lowering:
 
     def _product(self, left: Expression, right: Expression) -> Expression:
         (rows, depth), columns, batch = left.layout.shape, right.layout.shape[1], self._batch
+        if batch > 1 and depth % batch == 0 and (columns % batch or right.layout.stride(0) == 1):
+            return self._outer(left, right.viewed(Tensor.t))
         if columns % batch:
             raise Unsupported
         target = allocate((rows, columns // batch, batch), torch.float32)
         self.steps.append(Product(target, self._reshape(right, (depth, -1, batch)), self._in_memory(left)))
         return self._reshape(target, (rows, columns))
+
+    def _small_products(self, left: Expression, right: Expression) -> Expression:
+        count, rows, depth, columns = shape = (*left.layout.shape, right.layout.shape[2])
+        factors = left.viewed(lambda layout: layout.unsqueeze(3)), right.viewed(lambda layout: layout.unsqueeze(1))
+        products = apply("mul", *(self._expand(factor, shape) for factor in factors))
+        return self._reshape(self._reduce("sum", products, [2] * (depth > 1)), (count, rows, columns))
+
+    def _outer(self, left: Expression, right: Expression) -> Expression:
+        """Return `left @ right.T`, which sums over the batch, as a weight's gradient does."""
+        rows, features = left.layout.shape[0], right.layout.shape[0]
+        if rows > features:
+            return self._outer(right, left).viewed(Tensor.t)
+        span = LANES * min(-(-features // LANES), 4 if LANES == 16 else 2)
+        sums = self._filled((self.threads, rows, -(-features // span) * span), 0, torch.float32)
+        left, right = (self._reshape(each, (each.layout.shape[0], -1, self._batch)) for each in (left, right))
+        self.steps.append(Outer(sums, right, left, span))
+        sums = sums.viewed(lambda layout: layout[..., :features])
+        return self._reshape(self._reduce("sum", sums, [0] * (self.threads > 1)), (rows, features))
 
     def _cumsum(self, value: Expression, dim: int) -> Load:
         source, target = (allocate(value.layout.shape, value.dtype, dim % value.layout.ndim) for _ in range(2))
@@ -201,17 +242,22 @@ class Lowering:
         within = [dim for dim in dims if dim != lane]
         if name == "sum" and dtype == torch.float32 and math.prod(shape[dim] for dim in within) > _MAX_SUMMED:
             return cast(self._reduce(name, cast(value, torch.float64), dims), dtype)
-        combine, identity = operators.code_of(_COMBINED_BY[name], dtype), _identity(name, dtype)
+        identity = _identity(name, dtype)
+        how = Reduction(operators.code_of(_COMBINED_BY[name], dtype), operators.literal(identity, dtype))
         if not dims:
             return value
-        shape = [1 if dim in within else size for dim, size in enumerate(shape)]
-        rows = self._write(allocate(shape, dtype, lane), value, within, combine, constant(identity, dtype, ()))
-        if lane is None or lane not in dims:
-            return rows
-        length, shape[lane] = shape[lane], 1
+        length, shape = shape[lane or 0], [1 if dim in dims else size for dim, size in enumerate(shape)]
+        if lane not in dims:
+            return self._write(allocate(shape, dtype, lane), value, within, how)
         target = allocate(shape, dtype)
-        function = f"[](auto a, auto b) {{{{ return {combine.format('a', 'b')}; }}}}"
-        code = f"reduce_rows<{target.array.size}, {length}>({{0}}, {{1}}, {operators.literal(identity, dtype)}, {function})"
+        if length == self._batch:
+            rows = self._filled((*shape, length := self.threads * LANES), identity, dtype)
+            self._write(rows.viewed(lambda layout: layout[..., 0]), value, within, how, Accumulate)
+        else:
+            shape[lane] = length
+            rows = self._write(allocate(shape, dtype, lane), value, within, how)
+        function = f"[](auto a, auto b) {{{{ return {how.combine.format('a', 'b')}; }}}}"
+        code = f"reduce_rows<{target.array.size}, {length}>({{0}}, {{1}}, {how.identity}, {function})"
         self.steps.append(Routine(target, (rows,), code))
         return target
 
@@ -245,12 +291,23 @@ class Lowering:
             return source.layout.as_strided(shape, strides, start + number * step)
 
         if size > _MAX_CHOICES:
-            return Load(source.array, entry(0), spread(apply("mul", index, step)))
+            picked = Load(source.array, entry(0), spread(apply("mul", index, step)))
+            if tuple(shape[:rank]) != (self._batch,) or dim or name == "gather":
+                return picked
+            return self._reshape(self._stored(self._reshape(picked, (self._batch, -1))), shape)
         chosen: Expression = Load(source.array, entry(0))
         index = spread(index)
         for number in range(1, size):
             chosen = where(apply("eq", index, number), Load(source.array, entry(number)), chosen)
         return chosen
+
+
+def _work(node: fx.Node) -> int:
+    """Return about how many operations on numbers a node takes."""
+    if node.target in _VIEWS or "form" not in node.meta:
+        return 0
+    weights = node.all_input_nodes[0].meta.get("form", [[1]])[0] if node.target is aten.mm.default else [1]
+    return math.prod(node.meta["form"][0]) * weights[-1]
 
 
 def _plain(value: Any) -> Any:

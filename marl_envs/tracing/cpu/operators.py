@@ -210,6 +210,16 @@ def _elu(x: Expression, alpha: float = 1, scale: float = 1, input_scale: float =
     return where(apply("gt", x, 0), _times(x, scale), _times(apply("expm1", _times(x, input_scale)), alpha * scale))
 
 
+def _nan_to_num(x: Expression, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Expression:
+    if x.dtype not in _FLOATS:
+        raise Unsupported
+    most, result = torch.finfo(x.dtype).max, x
+    cases = (apply("ne", x, x), nan, 0), (apply("eq", x, math.inf), posinf, most), (apply("eq", x, -math.inf), neginf, -most)
+    for found, given, default in cases:
+        result = where(found, constant(default if given is None else given, x.dtype, x.layout.shape), result)
+    return result
+
+
 _COMPOSED: dict[str, Callable[..., Expression]] = {
     "add": lambda a, b, alpha=1: apply("add", a, _times(b, alpha)),
     "sub": lambda a, b, alpha=1: apply("sub", a, _times(b, alpha)),
@@ -222,6 +232,7 @@ _COMPOSED: dict[str, Callable[..., Expression]] = {
     "pow": _pow,
     "isnan": lambda x: apply("ne", x, x),
     "isinf": lambda x: apply("eq", apply("abs", x), math.inf),
+    "nan_to_num": _nan_to_num,
     "logaddexp": _logaddexp,
     "softplus": _softplus,
     "elu": _elu,

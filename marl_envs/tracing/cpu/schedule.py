@@ -6,17 +6,17 @@ part of it, is scratch: it has room for one tile.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from marl_envs.tracing.cpu.loops import Array, Eager, Load, Loop, Product, Routine, Step, terms
+from marl_envs.tracing.cpu.loops import Accumulate, Array, Eager, Load, Outer, Product, Routine, Step, Tiled, terms
 from marl_envs.tracing.graph import leaves
 
 
 class Pass(NamedTuple):
     before: list[Step]
     """The steps that are not tiled, and are taken first."""
-    tiled: list[Loop | Product]
+    tiled: list[Tiled]
 
 
 class Schedule(NamedTuple):
@@ -24,7 +24,7 @@ class Schedule(NamedTuple):
     scratch: dict[Array, int]
     """Where each array is in the scratch memory. Places and sizes count vectors of 4-byte lanes."""
     scratch_size: int
-    """`Product`s use the memory after this."""
+    """Matrix products use the memory after this."""
     whole: list[Array]
     """The other arrays, but for inputs and outputs."""
 
@@ -36,42 +36,68 @@ class _Access(NamedTuple):
 
 
 def _is_tiled(step: Step, batch: int) -> bool:
-    return isinstance(step, Loop | Product) and step.target.layout.shape[-1] == batch
+    return isinstance(step, Tiled) and step.value.layout.shape[-1] == batch
 
 
-def _accesses(step: Step, batch: int) -> Iterator[_Access]:
+def _accesses(step: Step, batch: int) -> list[_Access]:
+    def access(load: Load, writes: bool = False) -> _Access:
+        *others, across = (stride * (size > 1) for stride, size in zip(load.layout.stride(), load.layout.shape, strict=True))
+        apart = not any(each % batch for each in (load.layout.storage_offset(), *others)) and (across == 1 or batch == 1)
+        return _Access(load.array, writes, apart and _is_tiled(step, batch) and not load.offsets)
+
+    def shared(reads: Iterable[Load], *writes: Load | None) -> list[_Access]:
+        return [_Access(load.array, load in writes, False) for load in (*reads, *writes) if load]
+
     if isinstance(step, Eager):
-        yield from (_Access(load.array, False, False) for load in leaves((step.args, step.kwargs), Load))
-        yield from (_Access(load.array, True, False) for load in step.targets if load)
-    elif isinstance(step, Routine):
-        yield from (_Access(load.array, load is step.target, False) for load in (*step.operands, step.target))
-    else:
-        if isinstance(step, Product):
-            yield _Access(step.weights.array, False, False)
-        for load in (each for each in (*terms(step.value), step.target) if isinstance(each, Load)):
-            *others, across = load.layout.stride()
-            starts = (load.layout.storage_offset(), *(s for s, n in zip(others, load.layout.shape, strict=False) if n > 1))
-            own = _is_tiled(step, batch) and across == 1 and not load.offsets and not any(s % batch for s in starts)
-            yield _Access(load.array, load is step.target, own)
+        return shared(leaves((step.args, step.kwargs), Load), *step.targets)
+    if isinstance(step, Routine):
+        return shared(step.operands, step.target)
+    values = [step.value, step.left] if isinstance(step, Outer) else [step.value]
+    reads = [access(term) for value in values for term in terms(value) if isinstance(term, Load)]
+    if isinstance(step, Accumulate | Outer):
+        return [*reads, _Access(step.target.array, False, False), *shared((), step.target)]
+    return [*reads, *shared([step.weights] if isinstance(step, Product) else ()), access(step.target, writes=True)]
+
+
+def _numbers(accesses: dict[Step, list[_Access]], batch: int) -> dict[Step, int]:
+    """Return each step's pass. One that some later pass waits for is taken as late as it can be, so that what it
+    stores may be scratch. Any other is taken as soon as it can be, while what it reads still is.
+    """
+    waits: dict[Step, dict[Step, bool]] = {step: {} for step in accesses}  # for whom, and whether for their pass's end
+    writers: defaultdict[Array, list[tuple[Step, bool]]] = defaultdict(list)
+    for step, each in accesses.items():
+        for array, writes, own in each:
+            for writer, its_own in () if writes else writers[array]:
+                waits[step][writer] = waits[step].get(writer) or (_is_tiled(writer, batch) and not (own and its_own))
+            writers[array] += [(step, own)] * writes
+
+    def soonest(bounds: dict[Step, int]) -> dict[Step, int]:
+        numbers: dict[Step, int] = {}
+        for step, earlier in waits.items():
+            numbers[step] = max([bounds.get(step, 0), *(numbers[writer] + gap for writer, gap in earlier.items())])
+        return numbers
+
+    first, latest = soonest({}), dict[Step, int]()
+    for step in reversed(waits):
+        if not _is_tiled(step, batch):
+            latest[step] = first[step]
+        for writer, gap in waits[step].items() if step in latest else ():
+            latest[writer] = min(latest.get(writer, latest[step]), latest[step] - gap)
+    return soonest(latest)
 
 
 def schedule(steps: Sequence[Step], outside: Collection[Array], batch: int) -> Schedule:
-    """Put each step into the first pass that it can be in. The arrays `outside` are the caller's."""
+    """Put each step into a pass. The arrays `outside` are the caller's."""
     passes: defaultdict[int, Pass] = defaultdict(lambda: Pass([], []))
-    accesses = {step: list(_accesses(step, batch)) for step in steps}
-    ready: defaultdict[Array, list[int]] = defaultdict(lambda: [0, 0])  # the first pass for any read, and for an own one
+    accesses = {step: _accesses(step, batch) for step in steps}
     users: defaultdict[Array, set[int | None]] = defaultdict(set)
-    for step, each in accesses.items():
-        tiled = _is_tiled(step, batch)
-        number = max((ready[array][own] for array, writes, own in each if not writes), default=0)
-        passes[number][tiled].append(step)  # type: ignore[arg-type]
-        for array, writes, own in each:
+    for step, number in _numbers(accesses, batch).items():
+        passes[number][_is_tiled(step, batch)].append(step)  # type: ignore[arg-type]
+        for array, _, own in accesses[step]:
             users[array].add(number if own else None)
-            if writes:
-                ready[array] = [max(ready[array][0], number + tiled), max(ready[array][1], number + (tiled and not own))]
     local = {array for array, used in users.items() if len(used) == 1 and None not in used and array not in outside}
     ordered = [passes[number] for number in sorted(passes)]
-    lives = [[access.array for access in accesses[step] if access.array in local] for each in ordered for step in each.tiled]
+    lives = [[array for array, *_ in accesses[step] if array in local] for each in ordered for step in each.tiled]
     whole = [array for array in users if array not in local and array not in outside]
     return Schedule(ordered, *_place(lives, batch), whole)
 

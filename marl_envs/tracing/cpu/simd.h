@@ -3,7 +3,10 @@
 #include <stdint.h>
 #include <string.h>
 
-#define INLINE static inline __attribute__((always_inline))
+#include <utility>
+
+#define ALWAYS __attribute__((always_inline))
+#define INLINE static inline ALWAYS
 #define OUTLINE static __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 32")
 
@@ -171,21 +174,34 @@ template <int N, int64_t STRIDE> INLINE void store(bool* to, i32 mask) { store<N
 template <int N, int64_t STRIDE, class T> OUTLINE auto load_lanes(const T* from) { return load<N, STRIDE>(from); }
 template <int N, int64_t STRIDE, class T, class V> OUTLINE void store_lanes(T* to, V x) { store<N, STRIDE>(to, x); }
 
-INLINE bool any(i32 mask) {
-    auto words = bits<Vector<int64_t, LANES / 2>>(mask);
-    int64_t found = 0;
-    for (int i = 0; i < LANES / 2; i++) found |= words[i];
-    return found;
-}
-
 template <int N, int64_t STRIDE, class T> OUTLINE auto gather(const T* from, i32 offsets) {
-    if (STRIDE == 0 && !any(offsets - offsets[0])) return load<N, 0>(from + offsets[0]);  // as when no env resets
-    T lanes[LANES] = {};
+    Vector<T> lanes = {};
     UNROLLED for (int i = 0; i < N; i++) lanes[i] = from[i * STRIDE + offsets[i]];
-    return load<LANES, 1>(lanes);
+    return widen(lanes);
+}
+template <int N, int64_t STRIDE> INLINE i32 gather(const bool* from, i32 offsets) {
+    return gather<N, STRIDE>((const uint8_t*)from, offsets) != 0;
 }
 
-// Loops across lanes, on rows that are contiguous.
+// Work across lanes.
+
+// Where a pass over the batch is. The last tile overlaps the one before it, so its first `repeated` lanes are not new.
+struct Tile { int64_t lane; int32_t repeated, thread; };
+
+template <int64_t LENGTH> INLINE Tile tile_at(int64_t number, int32_t thread) {
+    int64_t lane = number * LANES, last = LENGTH > LANES ? LENGTH - LANES : 0;
+    return LENGTH % LANES == 0 || lane <= last ? Tile{lane, 0, thread} : Tile{last, int32_t(lane - last), thread};
+}
+#define TILES(length) ((length + LANES - 1) / LANES)
+#define FOR_TILES(length, thread, threads)                                                            \
+    for (int64_t t = thread * TILES(length) / threads; t < (thread + 1) * TILES(length) / threads; t++) \
+        if (Tile tile = tile_at<length>(t, thread); true)
+
+template <int N> INLINE i32 is_new(Tile tile) {
+    i32 places;
+    UNROLLED for (int i = 0; i < LANES; i++) places[i] = i;
+    return (places >= tile.repeated) & (places < N);
+}
 
 template <int64_t ROWS, int64_t LENGTH, class T, class V, class Combine>
 OUTLINE void reduce_rows(T* to, const T* from, V identity, Combine combine) {
@@ -208,35 +224,34 @@ template <int64_t ROWS, int64_t LENGTH, class T> OUTLINE void cumsum_rows(T* to,
     }
 }
 
-// Matrix products. A block of results stays in registers, of which AVX-512 has 32 and the others at least 16.
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
+#endif
 
-constexpr int SUMS = LANES == 16 ? 24 : 12;
-
-template <int ROWS, int COLUMNS, int64_t DEPTH, int64_t ROW_STRIDE, int64_t DEPTH_STRIDE, class Store>
-INLINE void multiply_block(const float* weights, const f32* strip, Store store) {
-    f32 sums[ROWS][COLUMNS];
-    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int c = 0; c < COLUMNS; c++) sums[r][c] = f32{};
-    for (int64_t k = 0; k < DEPTH; k++)
-        UNROLLED for (int r = 0; r < ROWS; r++) {
-            f32 weight = splat(weights[r * ROW_STRIDE + k * DEPTH_STRIDE]);
-            UNROLLED for (int c = 0; c < COLUMNS; c++)
-                sums[r][c] = fused_multiply_add(weight, strip[k * COLUMNS + c], sums[r][c]);
+// Interleaving the two halves of a block, as often as its side can be halved, transposes it.
+template <int N, class V, int... I> INLINE void transpose_block(V (&rows)[N], std::integer_sequence<int, I...>) {
+    UNROLLED for (int side = N; side > 1; side /= 2) {
+        V mixed[N];
+        UNROLLED for (int i = 0; i < N / 2; i++) {
+            mixed[2 * i] = SHUFFLE(+rows[i], +rows[i + N / 2], (I / 2 + I % 2 * N)...);
+            mixed[2 * i + 1] = SHUFFLE(+rows[i], +rows[i + N / 2], (N / 2 + I / 2 + I % 2 * N)...);
         }
-    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int c = 0; c < COLUMNS; c++) store(r, c, sums[r][c]);
+        UNROLLED for (int i = 0; i < N; i++) rows[i] = mixed[i];
+    }
+}
+template <int N, class V> INLINE void transpose_block(V (&rows)[N]) {
+    transpose_block(rows, std::make_integer_sequence<int, N>());
 }
 
-// store(row, column, sum over k of weights[row, k] * given(k, column)). `strip` has room for 3 * DEPTH vectors.
-template <int64_t ROWS, int64_t DEPTH, int64_t COLUMNS, int64_t ROW_STRIDE, int64_t DEPTH_STRIDE, class Given, class Store>
-OUTLINE void multiply(const float* weights, f32* strip, Given given, Store store) {
-    constexpr int WIDTH = COLUMNS % 3 == 0 ? 3 : 2 - COLUMNS % 2, HEIGHT = SUMS / WIDTH < 8 ? SUMS / WIDTH : 8;
-    for (int64_t column = 0; column < COLUMNS; column += WIDTH) {
-        for (int64_t k = 0; k < DEPTH; k++)
-            UNROLLED for (int c = 0; c < WIDTH; c++) strip[k * WIDTH + c] = given(k, column + c);
-        int64_t row = 0;
-        auto put = [&](int r, int c, f32 sum) __attribute__((always_inline)) { store(row + r, column + c, sum); };
-        for (; row + HEIGHT <= ROWS; row += HEIGHT)
-            multiply_block<HEIGHT, WIDTH, DEPTH, ROW_STRIDE, DEPTH_STRIDE>(weights + row * ROW_STRIDE, strip, put);
-        if constexpr (ROWS % HEIGHT != 0)
-            multiply_block<ROWS % HEIGHT, WIDTH, DEPTH, ROW_STRIDE, DEPTH_STRIDE>(weights + row * ROW_STRIDE, strip, put);
+// store(i, element i of the row at each lane's offset), for rows of at least LANES floats.
+template <int64_t LENGTH, int N, class Store> OUTLINE void gather_rows(const float* from, i32 offsets, Store store) {
+    for (int64_t next = 0; next < LENGTH; next += LANES) {
+        int64_t first = next + LANES < LENGTH ? next : LENGTH - LANES;
+        f32 block[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) block[i] = load<LANES, 1>(from + offsets[i < N ? i : 0] + first);
+        transpose_block(block);
+        UNROLLED for (int i = 0; i < LANES; i++) store(first + i, block[i]);
     }
 }

@@ -1,29 +1,43 @@
 """Writes the C++ of a schedule."""
 
 from collections.abc import Sequence
+from typing import cast
 
-from marl_envs.tracing.cpu.loops import Array, Call, Constant, Eager, Expression, Load, Loop, Product, Routine, terms
+import torch
+
+from marl_envs.tracing.cpu.compiler import LANES
+from marl_envs.tracing.cpu.loops import (
+    Accumulate,
+    Array,
+    Call,
+    Constant,
+    Eager,
+    Expression,
+    Load,
+    Loop,
+    Outer,
+    Product,
+    Routine,
+    Step,
+)
 from marl_envs.tracing.cpu.operators import TYPES, literal
 from marl_envs.tracing.cpu.schedule import Schedule
 
 _STEPS_IN_A_FUNCTION = 16  # compile time grows faster than a function's length
-_WORK_FOR_A_THREAD = 2**18  # vector operations; fewer do not pay for waking it
 _PARAMETERS = "void* const* arrays, f32* scratch"
 
 
 class Source:
     """`text` defines a function for each name in `calls`, which are to be taken in turn with the eager steps there.
 
-    Each takes the addresses of `arrays`, the scratch memory, and a number of threads.
+    Each takes the addresses of `arrays`, and that of `scratch_size` vectors for each of the `threads`.
     """
 
-    def __init__(self, schedule: Schedule, arrays: Sequence[Array], batch: int, lanes: int) -> None:
+    def __init__(self, schedule: Schedule, arrays: Sequence[Array], batch: int, threads: int) -> None:
         self.calls: list[str | Eager] = []
-        self.threads = 1
-        """The most that it has a use for. Each needs `scratch_size` vectors."""
-        depths = [step.weights.layout.shape[1] for each in schedule.passes for step in each.tiled if type(step) is Product]
-        self.scratch_size = schedule.scratch_size + 3 * max(depths, default=0)
-        self._schedule, self._batch, self._lanes = schedule, batch, lanes
+        strips = [_strip(step) for each in schedule.passes for step in each.tiled]
+        self.scratch_size = schedule.scratch_size + max(strips, default=0)
+        self._schedule, self._batch, self._threads = schedule, batch, threads
         self._numbers = {array: number for number, array in enumerate(arrays)}
         self._functions: list[str] = []
         statements: list[str] = []
@@ -33,73 +47,96 @@ class Source:
                     self._export(statements)
                     self.calls.append(step)
                 else:
-                    statements.append(self._routine(step) if isinstance(step, Routine) else self._loop(step))  # type: ignore[arg-type]
+                    statements.append(self._statement(step))
             statements += [self._pass(tiled)] if tiled else []
         self._export(statements)
         self.text = "\n".join(self._functions)
 
-    def _split(self, statements: list[str], parameter: str) -> str:
+    def _split(self, statements: list[str], tile: str) -> str:
         """Put the statements into short functions, and return the calls of those."""
         calls = ""
         for start in range(0, len(statements), _STEPS_IN_A_FUNCTION):
             name, body = f"steps_{len(self._functions)}", "\n".join(statements[start : start + _STEPS_IN_A_FUNCTION])
-            self._functions.append(f"OUTLINE void {name}({_PARAMETERS}, int64_t {parameter}) {{\n{body}\n}}")
-            calls += f"{name}(arrays, scratch, {parameter});\n"
+            self._functions.append(f"OUTLINE void {name}({_PARAMETERS}, Tile tile) {{\n{body}\n}}")
+            calls += f"{name}(arrays, scratch, {tile});\n"
         return calls
 
     def _export(self, statements: list[str]) -> None:
         if statements:
-            name, body = f"run_{len(self.calls)}", self._split(statements, "threads")
-            self._functions.append(f'extern "C" void {name}({_PARAMETERS}, int64_t threads) {{\n{body}}}')
+            name, body = f"run_{len(self.calls)}", self._split(statements, "{}")
+            self._functions.append(f'extern "C" void {name}({_PARAMETERS}) {{\n{body}}}')
             self.calls.append(name)
             statements.clear()
 
-    def _pass(self, steps: list[Loop | Product]) -> str:
-        body = self._split([self._loop(s) if isinstance(s, Loop) else self._product(s) for s in steps], "lane")
-        tiles = -(-self._batch // self._lanes)
-        threads = min(tiles, sum(map(_work, steps)) // self._lanes // _WORK_FOR_A_THREAD)
-        self.threads = max(self.threads, threads)
-        if threads < 2:
-            return f"{self._across(self._batch, '0', tiles)}\n{body}}}"
+    def _pass(self, steps: Sequence[Step]) -> str:
+        body, threads = self._split(list(map(self._statement, steps)), "tile"), self._threads
         return (
-            f"{{ int64_t count = threads < {threads} ? threads : {threads}; f32* all = scratch;\n"
-            "#pragma omp parallel for num_threads(count) if(count > 1)\n"
-            f"for (int64_t part = 0; part < count; part++) {{ f32* scratch = all + part * {self.scratch_size};\n"
-            f"{self._across(self._batch, f'part * {tiles} / count', f'(part + 1) * {tiles} / count')}\n{body}}} }} }}"
+            f"{{ f32* all = scratch;\n{f'#pragma omp parallel for num_threads({threads})' * (threads > 1)}\n"
+            f"for (int thread = 0; thread < {threads}; thread++) {{ f32* scratch = all + thread * {self.scratch_size};\n"
+            f"FOR_TILES({self._batch}, thread, {threads}) {{\n{body}}} }} }}"
         )
 
-    def _across(self, length: int, start: object, stop: object) -> str:
-        """Open a loop over tiles. The last one overlaps the one before it, rather than being short."""
-        last = max(0, length - self._lanes)
-        return (
-            f"for (int64_t tile = {start}; tile < {stop}; tile++) "
-            f"{{ int64_t lane = tile * LANES < {last} ? tile * LANES : {last};"
-        )
+    def _statement(self, step: Step) -> str:
+        if isinstance(step, Routine):
+            return step.code.format(*map(self._start, (step.target, *step.operands))) + ";"
+        if isinstance(step, Product):
+            return self._product(step)
+        return self._outer(step) if isinstance(step, Outer) else self._loop(cast(Loop, step))
 
     def _loop(self, step: Loop) -> str:
         *sizes, length = step.value.layout.shape
+        if rows := self._rows(step):
+            return rows
         loops = [f"for (int64_t i{dim} = 0; i{dim} < {size}; i{dim}++)" for dim, size in enumerate(sizes)]
         outer, inner = loops[: len(loops) - step.reduced], loops[len(loops) - step.reduced :]
-        outer.append("{" if length == self._batch else self._across(length, 0, -(-length // self._lanes)))
+        outer += [f"FOR_TILES({length}, 0, 1)"] * (length != self._batch)
         body, value = self._evaluate(step.value)
-        if step.identity and inner:
-            start = f"auto total = {literal(step.identity.value, step.identity.dtype)};"
-            body = f"{start} {' '.join(inner)} {{ {body} total = {step.combine.format('total', value)}; }}"
+        combine, identity = step.reduction or ("", "")
+        if inner:
+            body = f"auto total = {identity}; {' '.join(inner)} {{ {body} total = {combine.format('total', value)}; }}"
             value = "total"
-        return f"{' '.join(outer)} {body} {self._store(step.target, value)} }}"
+        if isinstance(step, Accumulate):
+            body += f" auto at = {self._start(step.target)}{_indexed(step.target, 1)} + tile.thread * LANES;"
+            value = f"where(is_new<{min(length, LANES)}>(tile), {value}, {identity})"
+            store = f"store<LANES, 1>(at, {combine.format('load<LANES, 1>(at)', value)});"
+        else:
+            store = self._store(step.target, value)
+        return f"{' '.join(outer)} {{ {body} {store} }}"
 
-    def _product(self, step: Product) -> str:
-        (rows, depth), strides = step.weights.layout.shape, step.weights.layout.stride()
-        sizes = ", ".join(map(str, (rows, depth, step.target.layout.shape[1], *strides)))
-        body, value = self._evaluate(step.value)
+    def _rows(self, step: Loop) -> str | None:
+        """Return a copy of whole rows that an index picks, if that is what the loop does."""
+        value, (*sizes, length) = step.value, step.value.layout.shape
+        if not (isinstance(value, Load) and value.offsets and value.dtype == torch.float32 and length == self._batch):
+            return None
+        rows = value.layout.stride() == (1, 0) and value.offsets.layout.stride(0) == 0 and sizes[0] >= LANES
+        if not rows or step.reduction:
+            return None
+        body, offsets = self._evaluate(value.offsets)
         return (
-            f"multiply<{sizes}>({self._start(step.weights)}, scratch + {self._schedule.scratch_size},\n"
-            f"  [=](int64_t i0, int64_t i1) __attribute__((always_inline)) {{ {body} return {value}; }},\n"
-            f"  [=](int64_t i0, int64_t i1, f32 sum) __attribute__((always_inline)) {{ {self._store(step.target, 'sum')} }});"
+            f"{{ {body} gather_rows<{sizes[0]}, {min(length, LANES)}>({self._start(value)}, {offsets},\n"
+            f"[=](int64_t i0, f32 row) ALWAYS {{ {self._store(step.target, 'row')} }}); }}"
         )
 
-    def _routine(self, step: Routine) -> str:
-        return step.code.format(*map(self._start, (step.target, *step.operands))) + ";"
+    def _product(self, step: Product) -> str:
+        weights = step.weights.layout
+        sizes = ", ".join(map(str, (*weights.shape, step.target.layout.shape[1], *weights.stride())))
+        return (
+            f"multiply<{sizes}>({self._start(step.weights)}, scratch + {self._schedule.scratch_size},\n"
+            f"{self._function(step.value)},\n"
+            f"[=](int64_t i0, int64_t i1, f32 sum) ALWAYS {{ {self._store(step.target, 'sum')} }});"
+        )
+
+    def _outer(self, step: Outer) -> str:
+        sizes = step.left.layout.shape[0], *step.value.layout.shape[:2], step.span, min(self._batch, LANES)
+        sums = f"{self._start(step.target)} + tile.thread * {step.target.layout.stride(0)}"
+        return (
+            f"add_outer_products<{', '.join(map(str, sizes))}>({sums}, scratch + {self._schedule.scratch_size}, tile,\n"
+            f"{self._function(step.left)},\n{self._function(step.value)});"
+        )
+
+    def _function(self, matrix: Expression) -> str:
+        body, value = self._evaluate(matrix)
+        return f"[=](int64_t i0, int64_t i1) ALWAYS {{ {body} return {value}; }}"
 
     def _evaluate(self, expression: Expression) -> tuple[str, str]:
         """Return statements that compute an expression, each distinct term once, and the name of its value."""
@@ -131,13 +168,13 @@ class Source:
 
     def _suffix(self, load: Load) -> str:
         length, stride = load.layout.shape[-1], load.layout.stride(-1)
-        return "" if stride == 0 or length == 1 or (stride == 1 and length >= self._lanes) else "_lanes"
+        return "" if stride == 0 or length == 1 or (stride == 1 and length >= LANES) else "_lanes"
 
     def _in_memory(self, load: Load) -> str:
         """Return the template's arguments for a load or a store, and its first argument."""
         length, stride = load.layout.shape[-1], load.layout.stride(-1)
-        address = f"{self._start(load)}{_indexed(load, 1)} + lane * {stride}"
-        return f"<{min(length, self._lanes)}, {stride * (length > 1)}>({address}"
+        address = f"{self._start(load)}{_indexed(load, 1)} + tile.lane * {stride}"
+        return f"<{min(length, LANES)}, {stride * (length > 1)}>({address}"
 
     def _in_scratch(self, load: Load) -> str:
         start = f"({TYPES[load.dtype].vector}*)(scratch + {self._schedule.scratch[load.array]})"
@@ -148,6 +185,8 @@ def _indexed(load: Load, unit: int) -> str:
     return "".join(f" + i{dim} * {stride // unit}" for dim, stride in enumerate(load.layout.stride()[:-1]) if stride)
 
 
-def _work(step: Loop | Product) -> int:
-    products = step.weights.layout.shape[0] if isinstance(step, Product) else 0
-    return step.value.layout.numel() * (len(list(terms(step.value))) + products)
+def _strip(step: Step) -> int:
+    """Return how many vectors a matrix product needs for itself."""
+    if isinstance(step, Outer):
+        return 3 * (step.left.layout.shape[0] + step.span)
+    return 3 * step.value.layout.shape[0] if isinstance(step, Product) else 0

@@ -1,23 +1,4 @@
 // target[env, step, feature] = source[step, feature, env], in square blocks that are turned round in registers.
-#include <utility>
-
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a){__VA_ARGS__})
-#endif
-
-// Interleaving the two halves of a block, as often as its side can be halved, transposes it.
-template <int N, class V, int... I> INLINE void transpose_block(V (&rows)[N], std::integer_sequence<int, I...>) {
-    UNROLLED for (int side = N; side > 1; side /= 2) {
-        V mixed[N];
-        UNROLLED for (int i = 0; i < N / 2; i++) {
-            mixed[2 * i] = SHUFFLE(+rows[i], +rows[i + N / 2], (I / 2 + I % 2 * N)...);
-            mixed[2 * i + 1] = SHUFFLE(+rows[i], +rows[i + N / 2], (N / 2 + I / 2 + I % 2 * N)...);
-        }
-        UNROLLED for (int i = 0; i < N; i++) rows[i] = mixed[i];
-    }
-}
 
 template <class T>
 static void transpose(const T* source, T* target, int64_t envs, int64_t steps, int64_t features, int64_t step, int64_t env) {
@@ -40,7 +21,7 @@ static void transpose(const T* source, T* target, int64_t envs, int64_t steps, i
                 memcpy(rows + i, from + feature * envs, sizeof *rows);
                 if (++feature == features) feature = 0, from += step;
             }
-            transpose_block(rows, std::make_integer_sequence<int, N>());
+            transpose_block(rows);
             UNROLLED for (int i = 0; i < N; i++) memcpy(target + (e + i) * env + first, rows + i, sizeof *rows);
         }
 }

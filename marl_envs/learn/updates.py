@@ -1,0 +1,75 @@
+"""Compiles a minibatch's update: the loss, its gradient and the optimiser's step, as one graph."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from marl_envs.tracing.compiled import CompiledFunction
+from marl_envs.tracing.guard import describe
+
+
+MAX_SIZES = 4  # of minibatch; each is compiled for
+
+
+class _Update(CompiledFunction):
+    owner, name, log = "The update", "the update", logging.getLogger("marl_envs.learn")
+
+
+class CompiledUpdate:
+    """Repeats `update`, a function of tensors that changes weights in place, over the minibatches of a batch.
+
+    `update` takes its gradients with `torch.autograd.grad`, and applies them with tensor operations. Its first argument
+    is the minibatch: its rows, or their indices. The first two calls with each size of minibatch run as written, and are
+    recorded. What cannot be compiled goes on that way, with one warning.
+
+    >>> weight = torch.nn.Parameter(torch.zeros(2))
+    >>> def descend(rows):
+    ...     (gradient,) = torch.autograd.grad((rows - weight).square().mean(), [weight])
+    ...     with torch.no_grad():
+    ...         weight.sub_(0.5 * gradient)
+    >>> update = CompiledUpdate(descend)
+    >>> update([torch.ones(8, 2)] * 3)
+    >>> weight.tolist(), update.compiled
+    ([0.875, 0.875], True)
+    """
+
+    def __init__(self, update: Callable[..., None]) -> None:
+        def eager(arguments: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
+            with torch.enable_grad():
+                if update(*arguments.values()) is not None:
+                    raise TypeError("An update must return None. To report its loss, copy that into a tensor.")
+            return {}
+
+        self._eager = eager
+        self._by_size: dict[int, _Update] = {}
+
+    @property
+    def compiled(self) -> bool:
+        """Whether the compiled path is in use. It starts as True."""
+        return self.compile_reason is None
+
+    @property
+    def compile_reason(self) -> str | None:
+        """Why the update has fallen back, or None."""
+        return next((each.reason for each in self._by_size.values() if each.reason), None)
+
+    def __call__(self, minibatches: Iterable[Tensor], *others: Tensor) -> None:
+        """Do `update(minibatch, *others)` for each of `minibatches`."""
+        minibatches = list(minibatches)
+        if not all(isinstance(each, Tensor) for each in (*minibatches, *others)) or any(not m.ndim for m in minibatches):
+            raise TypeError("Expected minibatches that are tensors with an entry for each row, and then tensors.")
+        with torch.no_grad():
+            for _, group in itertools.groupby(minibatches, describe):
+                alike = list(group)
+                arguments = {("arguments", i): each for i, each in enumerate((alike[0], *others))}
+                if self.compiled and (size := len(alike[0])) not in self._by_size and len(self._by_size) < MAX_SIZES:
+                    self._by_size[size] = _Update(self._eager, self._eager, size, alike[0].device)
+                if self.compiled and size in self._by_size:
+                    self._by_size[size].repeat(alike, arguments)
+                else:
+                    for minibatch in alike:
+                        self._eager(arguments | {("arguments", 0): minibatch})
