@@ -6,4 +6,13 @@ from marl_envs.learn.sequences import split_chunks, split_episodes
 from marl_envs.learn.statistics import ValueNorm, masked_mean, masked_normalize
 from marl_envs.learn.updates import CompiledUpdate
 
-__all__ = ["CompiledUpdate", "EpisodeStats", "ValueNorm", "gae", "masked_mean", "masked_normalize", "split_chunks", "split_episodes"]
+__all__ = [
+    "CompiledUpdate",
+    "EpisodeStats",
+    "ValueNorm",
+    "gae",
+    "masked_mean",
+    "masked_normalize",
+    "split_chunks",
+    "split_episodes",
+]

@@ -11,7 +11,6 @@ from torch import Tensor
 from marl_envs.tracing.compiled import CompiledFunction
 from marl_envs.tracing.guard import describe
 
-
 MAX_SIZES = 4  # of minibatch; each is compiled for
 
 
@@ -25,16 +24,6 @@ class CompiledUpdate:
     `update` takes its gradients with `torch.autograd.grad`, and applies them with tensor operations. Its first argument
     is the minibatch: its rows, or their indices. The first two calls with each size of minibatch run as written, and are
     recorded. What cannot be compiled goes on that way, with one warning.
-
-    >>> weight = torch.nn.Parameter(torch.zeros(2))
-    >>> def descend(rows):
-    ...     (gradient,) = torch.autograd.grad((rows - weight).square().mean(), [weight])
-    ...     with torch.no_grad():
-    ...         weight.sub_(0.5 * gradient)
-    >>> update = CompiledUpdate(descend)
-    >>> update([torch.ones(8, 2)] * 3)
-    >>> weight.tolist(), update.compiled
-    ([0.875, 0.875], True)
     """
 
     def __init__(self, update: Callable[..., None]) -> None:
@@ -60,7 +49,9 @@ class CompiledUpdate:
     def __call__(self, minibatches: Iterable[Tensor], *others: Tensor) -> None:
         """Do `update(minibatch, *others)` for each of `minibatches`."""
         minibatches = list(minibatches)
-        if not all(isinstance(each, Tensor) for each in (*minibatches, *others)) or any(not m.ndim for m in minibatches):
+        if not all(isinstance(each, Tensor) for each in (*minibatches, *others)) or any(
+            not m.ndim for m in minibatches
+        ):
             raise TypeError("Expected minibatches that are tensors with an entry for each row, and then tensors.")
         with torch.no_grad():
             for _, group in itertools.groupby(minibatches, describe):

@@ -1,6 +1,7 @@
 """Where compiled code is kept between runs."""
 
 import contextlib
+import functools
 import os
 import tempfile
 from collections.abc import Iterator
@@ -24,7 +25,12 @@ def cache_folder() -> Path:
         (lasting := cache_home() / "compiled").mkdir(parents=True, exist_ok=True)
         if os.access(lasting, os.W_OK):
             return lasting
-    return Path(tempfile.mkdtemp(prefix="marl_envs_"))
+    return Path(_for_this_run().name)
+
+
+@functools.cache
+def _for_this_run() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="marl_envs_")
 
 
 @contextlib.contextmanager

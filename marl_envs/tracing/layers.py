@@ -24,7 +24,10 @@ def _unflattened(graph: Graph, rows: View) -> Value | None:
 
 def _mm(graph: Graph, left: View, right: View) -> Value | None:
     if left.moves[-1:] == (("permute", (1, 0)),):  # a weight's gradient, which sums over the rows
-        one, other = _unflattened(graph, View(left.buffer, left.moves[:-1], left.shape[::-1])), _unflattened(graph, right)
+        one, other = (
+            _unflattened(graph, View(left.buffer, left.moves[:-1], left.shape[::-1])),
+            _unflattened(graph, right),
+        )
         if one and other and one.shape[:-1] == other.shape[:-1]:
             return graph.outer(one, other)
     value = _unflattened(graph, left)

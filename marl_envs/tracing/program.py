@@ -93,7 +93,9 @@ class Program:
         if shared_with(sources, self.written, range(len(self.action_keys))) is not None:
             return 0
         if self._copies is None:
-            like = [sources[i] for i in (0, *self.written)] + [sources[0].new_empty((), dtype=torch.bool)] * bool(self.branches)
+            like = [sources[i] for i in (0, *self.written)] + [sources[0].new_empty((), dtype=torch.bool)] * bool(
+                self.branches
+            )
             with torch.inference_mode(False):
                 self._copies = [[each.new_empty(each.shape) for each in like] for _ in range(2)]
         turns, given = [], [each if each.is_contiguous() else each.contiguous() for each in sources]

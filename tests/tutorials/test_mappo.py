@@ -12,6 +12,8 @@ import torch
 
 import marl_envs as me
 from benchmarks.learning import right_answers
+from marl_envs.tracing import kernels
+from marl_envs.tracing.compiled import CompiledFunction
 from marl_envs_adapters import PettingZooEnv
 from tests.games import ScriptedGame
 from tutorials import mappo
@@ -244,24 +246,25 @@ def updated_twice(tmp_path, line):
     return ppo
 
 
-@pytest.mark.slow
-def test_the_traced_update_is_the_plain_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("torch._inductor.standalone_compile", lambda graph, *_, **__: graph)
-    traced, plain = (updated_twice(tmp_path, flag) for flag in ("--compile", ""))
-    assert traced.compiled and len(traced.graphs) == 2
-    torch.testing.assert_close(traced.policy.state_dict(), plain.policy.state_dict(), atol=1e-5, rtol=1e-5)
-    torch.testing.assert_close(*(ppo.optimizer.state_dict()["state"] for ppo in (traced, plain)))
+@pytest.mark.parametrize("line", ["", "--recurrent --chunk 1 --separate"])
+def test_the_compiled_update_is_the_plain_one(tmp_path, monkeypatch, line):
+    if line:
+        monkeypatch.setattr(CompiledFunction, "backend", staticmethod(kernels.uncompiled))
+    compiled, plain = (updated_twice(tmp_path, f"--epochs 2 {line} {flag}") for flag in ("--compile", ""))
+    for update in compiled.compiled_steps.values():
+        assert update.compile_reason is None and all(each.compiled_steps for each in update._by_size.values())
+    assert len(compiled.compiled_steps) == len(compiled.policy)
+    torch.testing.assert_close(compiled.policy.state_dict(), plain.policy.state_dict(), atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(*(ppo.optimizer.state_dict()["state"] for ppo in (compiled, plain)))
 
 
 def test_an_update_that_cannot_be_compiled_runs_plainly(tmp_path, monkeypatch):
-    def no_compiler(*_, **__):
-        raise RuntimeError("No working C++ compiler")
-
-    monkeypatch.setattr("torch._inductor.standalone_compile", no_compiler)
-    with pytest.warns(UserWarning, match="goes on uncompiled: No working C") as caught:
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.warns(UserWarning, match="goes on uncompiled: no C") as caught:
         fallen_back = updated_twice(tmp_path, "--compile")
     assert len(caught) == 1
-    assert same_weights(fallen_back.policy.state_dict(), updated_twice(tmp_path, "").policy.state_dict())
+    plain = updated_twice(tmp_path, "")
+    torch.testing.assert_close(fallen_back.policy.state_dict(), plain.policy.state_dict(), atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("name", "line"), SAVED.items())

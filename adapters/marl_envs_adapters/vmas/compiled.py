@@ -19,7 +19,9 @@ class CompiledStep(CompiledFunction):
     eager: EagerStep
 
     def __init__(self, eager: EagerStep) -> None:
-        super().__init__(eager, eager.sim, eager.layout.num_envs, torch.device(eager.sim.device), untraceable(eager.sim))
+        super().__init__(
+            eager, eager.sim, eager.layout.num_envs, torch.device(eager.sim.device), untraceable(eager.sim)
+        )
 
     def engine(self) -> Engine:
         return VMAS

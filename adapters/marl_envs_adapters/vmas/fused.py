@@ -44,10 +44,7 @@ class Reserve:
             start = widths[part.dtype]
             widths[part.dtype] += part.shape[1:].numel()
             self.spans.append((part.dtype, start, widths[part.dtype], tuple(part.shape[1:])))
-        self.tables = {
-            dtype: torch.zeros(room, width, dtype=dtype, device=device)
-            for dtype, width in widths.items()
-        }
+        self.tables = {dtype: torch.zeros(room, width, dtype=dtype, device=device) for dtype, width in widths.items()}
         self.used, self.size = (torch.zeros((), dtype=torch.int64, device=device) for _ in range(2))
 
     def _parts(self, tables: Mapping[torch.dtype, Tensor]) -> list[Tensor]:

@@ -32,10 +32,13 @@ class CpuKernel:
         self.source = source = Source(planned, [*outside, *planned.whole], batch, lowered.threads)
         self._library = compiler.load(source.text)
         self._memory = {each: torch.zeros(each.size, dtype=each.dtype, device="cpu") for each in planned.whole}
-        self._scratch = torch.zeros(lowered.threads, source.scratch_size, compiler.LANES, dtype=torch.int32, device="cpu")
+        self._scratch = torch.zeros(
+            lowered.threads, source.scratch_size, compiler.LANES, dtype=torch.int32, device="cpu"
+        )
         self._addresses = array("Q", map(Tensor.data_ptr, self._memory.values()))
         self._blanks = [
-            functools.partial(torch.empty, load.layout.shape, dtype=load.dtype, device="cpu") for load in lowered.outputs
+            functools.partial(torch.empty, load.layout.shape, dtype=load.dtype, device="cpu")
+            for load in lowered.outputs
         ]
         self._calls = [self._native(call) if isinstance(call, str) else self._eager(call) for call in source.calls]
 

@@ -17,7 +17,7 @@ from marl_envs.tracing.cache import cache_folder
 
 # Results must round as torch's do, so nothing is contracted or reordered.
 _FLAGS = "-std=c++17 -O2 -shared -fPIC -w -Wno-psabi -fwrapv -fno-strict-aliasing -ffp-contract=off -fno-math-errno"
-_FLAGS += " -fno-trapping-math -ftree-vectorize" + " -fopenmp" * (sys.platform == "linux")
+_FLAGS += " -fno-trapping-math -ftree-vectorize"
 _AVX2 = "-mavx2 -mfma"
 _PROCESSORS = {"AVX512": (16, f"{_AVX2} -mavx512f -mavx512dq -mavx512vl -mavx512bw"), "AVX2": (8, _AVX2)}
 LANES, _INSTRUCTIONS = _PROCESSORS.get(torch.backends.cpu.get_cpu_capability(), (4, ""))
@@ -42,6 +42,7 @@ def header(name: str) -> str:
 def load(code: str) -> ctypes.CDLL:
     """Return the library that `code` compiles to. It may use what simd.h and products.h define."""
     code, flags = header("simd.h") + header("products.h") + code, f"{_FLAGS} {_INSTRUCTIONS}".split()
+    flags += ["-fopenmp"] * ("#pragma omp" in code and sys.platform == "linux")
     facts = code, flags, _command(), platform.machine(), platform.libc_ver(), torch.__version__
     path = cache_folder() / "cpu" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()}.so"
     if not path.exists():

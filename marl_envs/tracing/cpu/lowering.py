@@ -32,6 +32,7 @@ from marl_envs.tracing.cpu.loops import (
 )
 from marl_envs.tracing.cpu.operators import apply, cast, where
 from marl_envs.tracing.graph import aten, leaves, swap
+from marl_envs.tracing.refusal import NotCompilable
 
 _VIEWS = {aten.permute.default, aten.select.int, aten.slice.Tensor, aten.diagonal.default}
 _VIEWS |= {aten.expand.default, aten.reshape.default}
@@ -50,6 +51,8 @@ class Lowering:
         self.inputs = [allocate(example.shape, example.dtype) for example in examples]
         self._batch = batch
         nodes, uses = list(module.graph.nodes), dict[fx.Node, int]()
+        for dtype in {node.meta["form"][1] for node in nodes if "form" in node.meta} - operators.TYPES.keys():
+            raise NotCompilable(f"uses a tensor of {dtype}", "")
         work = sum(map(_work, nodes)) // LANES
         self.threads = max(1, min(torch.get_num_threads(), batch // LANES, work // _WORK_FOR_A_THREAD))
         for node in reversed(nodes):
@@ -231,7 +234,9 @@ class Lowering:
             return apply("sqrt", reduce("sum", apply("mul", value, value)))
         if name == "logsumexp":
             top = reduce("amax", value := self._in_memory(value))
-            top = self._stored(where(apply("eq", apply("abs", top), math.inf), constant(0, dtype, top.layout.shape), top))
+            top = self._stored(
+                where(apply("eq", apply("abs", top), math.inf), constant(0, dtype, top.layout.shape), top)
+            )
             powers = apply("exp", apply("sub", value, self._expand(top, shape)))
             return apply("add", apply("log", reduce("sum", powers)), top)
         return reduce(name, value)

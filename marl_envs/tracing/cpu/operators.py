@@ -28,6 +28,9 @@ TYPES = {
     # These are only copied.
     torch.float16: Type("int16_t", "i32"),
     torch.bfloat16: Type("int16_t", "i32"),
+    torch.uint16: Type("int16_t", "i32"),
+    torch.uint32: Type("int32_t", "i32"),
+    torch.uint64: Type("int64_t", "i64"),
     torch.complex64: Type("int64_t", "i64"),
 }
 _FLOATS, _INTEGERS, _MASKS = {torch.float32, torch.float64}, {torch.int32, torch.int64}, {torch.bool}
@@ -52,7 +55,7 @@ _OPERATORS: list[tuple[set[torch.dtype], dict[str, str]]] = [
             "threshold_backward": "where({1} <= {2}, {zero}, {0})",
             "tanh_backward": "{0} * ({one} - {1} * {1})",
             "sigmoid_backward": "{0} * ({one} - {1}) * {1}",
-            "lerp": "{0} + {2} * ({1} - {0})",
+            "lerp": "where({2} + {2} < {one}, {0} + {2} * ({1} - {0}), {1} - ({1} - {0}) * ({one} - {2}))",
         },
     ),
     (
@@ -214,7 +217,11 @@ def _nan_to_num(x: Expression, nan: Any = None, posinf: Any = None, neginf: Any 
     if x.dtype not in _FLOATS:
         raise Unsupported
     most, result = torch.finfo(x.dtype).max, x
-    cases = (apply("ne", x, x), nan, 0), (apply("eq", x, math.inf), posinf, most), (apply("eq", x, -math.inf), neginf, -most)
+    cases = (
+        (apply("ne", x, x), nan, 0),
+        (apply("eq", x, math.inf), posinf, most),
+        (apply("eq", x, -math.inf), neginf, -most),
+    )
     for found, given, default in cases:
         result = where(found, constant(default if given is None else given, x.dtype, x.layout.shape), result)
     return result

@@ -41,8 +41,12 @@ def _is_tiled(step: Step, batch: int) -> bool:
 
 def _accesses(step: Step, batch: int) -> list[_Access]:
     def access(load: Load, writes: bool = False) -> _Access:
-        *others, across = (stride * (size > 1) for stride, size in zip(load.layout.stride(), load.layout.shape, strict=True))
-        apart = not any(each % batch for each in (load.layout.storage_offset(), *others)) and (across == 1 or batch == 1)
+        *others, across = (
+            stride * (size > 1) for stride, size in zip(load.layout.stride(), load.layout.shape, strict=True)
+        )
+        apart = not any(each % batch for each in (load.layout.storage_offset(), *others)) and (
+            across == 1 or batch == 1
+        )
         return _Access(load.array, writes, apart and _is_tiled(step, batch) and not load.offsets)
 
     def shared(reads: Iterable[Load], *writes: Load | None) -> list[_Access]:

@@ -1,0 +1,231 @@
+"""The CPU's generated code gives what torch gives: for each operator, at the edges of its range, and in any tile."""
+
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from marl_envs.tracing import cache, internals, kernels
+from marl_envs.tracing.cpu import compiler, lowering
+from marl_envs.tracing.cpu.transpose import copy_steps
+from marl_envs.tracing.recorder import Recorder
+from tests.adapters.vmas.compiled.test_graph import OPERATIONS
+
+EDGES = [
+    0.0,
+    -0.0,
+    0.5,
+    -0.5,
+    1.0,
+    -1.0,
+    1.5,
+    2.5,
+    -3.0,
+    0.3,
+    7.0,
+    30.0,
+    -30.0,
+    1e-30,
+    1e30,
+    math.inf,
+    -math.inf,
+    math.nan,
+]
+
+
+def check(functions, *inputs, tolerance=1e-5):
+    """Record on shuffled inputs, run on the real ones and compare. Return the operators that were left to torch."""
+    examples = [each.flatten()[torch.randperm(each.numel())].view(each.shape) for each in inputs]
+    recorder = Recorder(examples, len(inputs[0]), torch.device("cpu"))
+    with internals.Intercept(recorder.run):
+        results = [function(*examples) for function in functions.values()]
+    assert recorder.refusal is None
+    parts = kernels.partition([recorder.graph.plain(recorder.read(result)) for result in results])
+    library = kernels.Library(kernels.compiled, len(inputs[0]), torch.device("cpu"))
+    library.build(parts)
+    kernel, given = library.link(parts), {node: inputs[i] for i, (node, _, _) in recorder.inputs.items()}
+    for _ in range(2):  # Nothing may be left over from a run.
+        outputs = kernel([given[node] for node in kernel.inputs])
+    for (name, function), got in zip(functions.items(), outputs, strict=True):
+        close = {"atol": tolerance, "rtol": tolerance} if got.is_floating_point() else {}
+        torch.testing.assert_close(got, function(*inputs), equal_nan=True, msg=f"{name}: {{}}".format, **close)
+    calls = [call for built in library._built.values() for call in built.kernel.source.calls]
+    return {internals.traits(call.op).name for call in calls if not isinstance(call, str)}
+
+
+def pairs(values, dtype):
+    return [each.contiguous() for each in torch.meshgrid([torch.tensor(values, dtype=dtype)] * 2, indexing="ij")]
+
+
+def by_name(unary, binary):
+    functions = {name: lambda a, b, name=name: getattr(torch, name)(a) for name in unary.split()}
+    return functions | {name: getattr(torch, name) for name in binary.split()}
+
+
+ANY_NUMBER = by_name(
+    "neg abs sign relu isnan isinf logical_not square clone",
+    "add sub mul div rsub lt le gt ge eq ne maximum minimum logical_and logical_or logical_xor",
+) | {
+    "alpha": lambda a, b: torch.sub(a, b, alpha=2) + torch.add(a, 3, alpha=2),
+    "scalars": lambda a, b: (3 - a) * 2 + (b > 0.5) + (a == 1) + b / 4,
+    "clamp": lambda a, b: a.clamp(-1, 2) + a.clamp(min=0) + b.clamp(max=1),
+    "clamp by tensors": lambda a, b: a.clamp(b, b + 1),
+    "where": lambda a, b: torch.where(a > b, a, 2),
+    "remainder": lambda a, b: a % 3,
+    "cube": lambda a, b: a**3,
+    "reductions": lambda a, b: torch.stack([a[:, :9].amax(1), b.amin(1), b[:, :9].sum(1), a.any(1), b.all(1)]),
+    "across envs": lambda a, b: torch.stack([b.amax(0), a[:9].amin(0), (a > b).sum(0), (a > 7).any(0), b.all(0)]),
+    "casts": lambda a, b: a.bool() + b.float() + a.double(),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)])
+def test_floats(dtype):
+    functions = ANY_NUMBER | by_name(
+        "sqrt rsqrt reciprocal exp expm1 log log1p erf sin cos asin acos atan tanh sigmoid floor ceil trunc round",
+        "atan2 pow logaddexp",
+    )
+    functions |= {name: lambda a, b, name=name: getattr(F, name)(a) for name in ("softplus", "elu", "leaky_relu")}
+    functions |= {
+        "bounded": lambda a, b: F.silu(a := F.hardtanh(a, -4, 4)) + F.gelu(a) + a.tan() + a.lerp(b.tanh(), 0.25),
+        "powers": lambda a, b: torch.stack([a**0.5, a**-0.5, a**-1, a**1.5, 2**a]),
+        "signed remainder": lambda a, b: torch.stack([a.clamp(-9, 9) % b, a.clamp(-9, 9).fmod(b), a.clamp(-9, 9) % -2]),
+        "nan_to_num": lambda a, b: torch.stack([a.nan_to_num(), a.nan_to_num(1, 2, 3)]),
+        "whole": lambda a, b: a.nan_to_num(0, 0, 0).clamp(-99, 99).long(),
+        "norm": lambda a, b: b[:, :13].norm(dim=1) + a.mean(1),
+        "logsumexp": lambda a, b: torch.stack([a, b], -1).float().logsumexp(-1),
+        "first": lambda a, b: torch.stack([a, b, a], -1).float().min(-1).indices,
+    }
+    assert check(functions, *pairs(EDGES, dtype)) == set()
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(torch.int32, marks=pytest.mark.slow), torch.int64])
+def test_integers(dtype):
+    functions = ANY_NUMBER | by_name("bitwise_not", "bitwise_and bitwise_or bitwise_xor")
+    functions |= {
+        "floor": lambda a, b: a // 3,
+        "trunc": lambda a, b: a.div(3, rounding_mode="trunc"),
+        "cumsum": lambda a, b: a.cumsum(0) + (b > 0).cumsum(1),
+        "masks": lambda a, b: ((a > 0) + (b > 0)) * ~(a > b) ^ ((a > 1) == (b > 1)),
+    }
+    values = [0, 1, -1, 2, 3, -3, -4, 7, 100, torch.iinfo(dtype).max, torch.iinfo(dtype).min + 1]
+    assert check(functions, *pairs(values, dtype)) == set()
+
+
+def test_what_has_no_loop_is_left_to_torch():
+    functions = {
+        "half": lambda a, b: torch.cat([a.half() * 2, b.half()], 1).float() + 1,
+        "bytes": lambda a, b: (a.to(torch.uint8) + 250).long() + a.to(torch.int8).float() + b.to(torch.int16).bool(),
+        "by a tensor": lambda a, b: a // (b * b + 1) + a % -3,
+        "options": lambda a, b: (a / 7).round(decimals=1) + F.gelu(b / 7, approximate="tanh"),
+        "several": lambda a, b: (a - b).sort(1).values,
+    }
+    left = check(functions, *pairs([0, 1, -2, 5, 9], torch.int64))
+    assert left == {"convert_element_type", "mul", "add", "floor_divide", "remainder", "round", "gelu", "sort"}
+
+
+def test_tanh_is_within_float32_rounding():
+    x = torch.cat([torch.linspace(-12, 12, 99_000), torch.logspace(-30, 0, 1000)]).view(-1, 10)
+    check(
+        {"relative": lambda x: x.tanh().double() / x.double().tanh(), "bound": lambda x: x.tanh().abs() <= 1},
+        x,
+        tolerance=2.5e-7,
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("envs", [1, 4, 37])  # one, as many as features, and tiles of which the last overlaps
+def test_views_writes_and_indices(envs):
+    check({name: each for name, each in OPERATIONS.items() if name != "one_hot"}, torch.rand(envs, 4) * 2 - 1)
+
+
+def layers(x, first, second, table, index):
+    return F.linear(F.linear(x, first, first[:, 0]).relu(), second)
+
+
+NETWORK = {
+    "layers": layers,
+    "gradient": lambda x, first, *_: F.linear(x, first).flatten(0, 1).t() @ x.flatten(0, 1),
+    "sums": lambda x, *_: x.flatten(0, 1).sum(0) + x.amax((0, 1)) + x.mean(),
+    "small": lambda x, *_: x[:, :, :2] @ x[:, :2, :3],
+    "rows": lambda x, first, second, table, index: table[index[:, 0]] + table.index_select(0, index[:, 1] + 20),
+    "entries": lambda x, first, second, table, index: table[:, 3][index] + F.embedding(index % 5, table[:5])[..., 0],
+    "own": lambda x, first, second, table, index: (
+        x.gather(2, index[..., None] % 19) + x[..., :5].gather(2, index[..., None] % 5)
+    ),
+    "flags": lambda x, first, second, table, index: (table > 0)[index[:, 0]],
+}
+
+
+def network_inputs(envs, agents, hidden):
+    weights = torch.randn(hidden, 19) / 4, torch.randn(5, hidden) / 4
+    return torch.randn(envs, agents, 19), *weights, torch.randn(40, 21), torch.randint(-20, 20, (envs, agents))
+
+
+@pytest.mark.parametrize(
+    "sizes", [(35, 3, 70), *(pytest.param(each, marks=pytest.mark.slow) for each in [(3, 2, 9), (16, 5, 16)])]
+)
+def test_networks_and_tables(sizes):
+    assert check(NETWORK, *network_inputs(*sizes), tolerance=1e-4) == set()
+
+
+@pytest.mark.slow
+def test_threads_share_the_tiles(monkeypatch):
+    monkeypatch.setattr(lowering, "_WORK_FOR_A_THREAD", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    sources, load = [], compiler.load
+    monkeypatch.setattr(compiler, "load", lambda code: sources.append(code) or load(code))
+    check(NETWORK, *network_inputs(71, 4, 12), tolerance=1e-4)
+    assert "num_threads(3)" in sources[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float32, torch.int64])
+@pytest.mark.parametrize("shape", [(19, 4, 3, 2), (35, 17), (8, 1), (1, 3, 5)])
+def test_the_copy_of_steps(shape, dtype):
+    envs, steps, *features = shape
+    source = torch.randint(0, 3, (2 * steps, *features, envs)).to(dtype)[::2].movedim(-1, 0)
+    got, expected = torch.zeros(2, envs, steps + 2, *features, dtype=dtype)
+    copy_steps(got[:, 1:-1], source)
+    expected[:, 1:-1] = source
+    assert torch.equal(got, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["default", *["avx2"] * (compiler.LANES > 8)])
+def test_on_narrower_processors(capability):
+    script = (
+        "from tests.tracing.test_cpu import *; test_floats(torch.float32); test_integers(torch.int64); "
+        "test_networks_and_tables((35, 3, 70)); test_the_copy_of_steps((19, 4, 3, 2), torch.float32); print(compiler.LANES)"
+    )
+    variables = os.environ | {"ATEN_CPU_CAPABILITY": capability}
+    run = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
+    assert run.stdout.split()[-1:] == ["8" if capability == "avx2" else "4"], run.stderr
+
+
+def test_the_cache_is_where_the_user_says(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "a folder"))
+    code = 'extern "C" int answer() { return 42; }'
+    assert compiler.load(code).answer() == 42
+    assert [path.suffix for path in tmp_path.rglob("*") if path.is_file()] == [".so"] and not (
+        tmp_path / "home"
+    ).exists()
+    monkeypatch.setattr(subprocess, "run", None)
+    assert compiler.load(code).answer() == 42
+
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR")
+    assert cache.cache_folder() == tmp_path / "home/marl_envs/compiled"
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert os.access(cache.cache_folder(), os.W_OK)
+
+
+def test_the_compilers_error_is_passed_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with pytest.raises(RuntimeError, match=r"^.*error.*no_such_name"):
+        compiler.load("int answer() { return no_such_name; }")
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
