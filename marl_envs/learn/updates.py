@@ -22,8 +22,8 @@ class CompiledUpdate:
     """Repeats `update`, a function of tensors that changes weights in place, over the minibatches of a batch.
 
     `update` takes its gradients with `torch.autograd.grad`, and applies them with tensor operations. Its first argument
-    is the minibatch: its rows, or their indices. The first two calls with each size of minibatch run as written, and are
-    recorded. What cannot be compiled goes on that way, with one warning.
+    is the minibatch: its rows, or their indices. The first two calls with each size of minibatch run as written, and
+    are recorded. What cannot be compiled goes on that way, with one warning.
     """
 
     def __init__(self, update: Callable[..., None]) -> None:

@@ -1,25 +1,59 @@
 """A linear layer and its gradients, recorded with the batch as the last axis.
 
-torch flattens a layer's input to `[rows, features]`, which hides the batch. Each function here takes the graph and an
+torch flattens a layer's input to `[rows, features]`, which hides the batch. Each of `LAYERS` takes the graph and an
 operator's arguments, looks at them as they were before that, and returns None to have the operator recorded as it is.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from marl_envs.tracing import views
-from marl_envs.tracing.graph import Graph, Value, aten
+from marl_envs.tracing.graph import Graph, Shape, Value, aten, leaves, swap
 from marl_envs.tracing.views import View
 
 
 def _unflattened(graph: Graph, rows: View) -> Value | None:
     """Return `[..., features]`, with the batch among its axes, of which `rows` is the flat form."""
-    flat = rows.moves and rows.moves[-1][0] == "reshape"
-    value = views.read(graph, rows._replace(moves=rows.moves[:-1]) if flat else rows)
-    if rows.shape[-1:] == (1,) and value.shape[-1:] != (1,):
-        value = graph.reshape(value, (*value.shape, 1))
-    fits = len(rows.shape) == 2 and 0 not in rows.shape and value.shape[-1:] == rows.shape[-1:]
-    return value if fits and graph.batch in value.shape[:-1] else None
+    if len(rows.shape) != 2 or 0 in rows.shape:
+        return None
+    moves, spans = rows.moves, []
+    while moves and moves[-1][:2] == ("slice", 1):  # such as the gates of a recurrent cell
+        moves, spans = moves[:-1], [moves[-1][2], *spans]
+    value = views.read(graph, rows._replace(moves=moves))
+    if moves and moves[-1][0] == "reshape":
+        features, value = value.shape[1], views.read(graph, rows._replace(moves=moves[:-1]))
+        if features == 1 and value.shape[-1:] != (1,):
+            value = graph.reshape(value, (*value.shape, 1))
+        if value.shape[-1:] != (features,):
+            return None
+    for span in spans:
+        value = graph.slice(value, len(value.shape) - 1, span)
+    return value if graph.batch in value.shape[:-1] else None
+
+
+class Rows(NamedTuple):
+    axes: Shape
+    """Those that were flattened."""
+    operands: Any
+
+
+def row_by_row(graph: Graph, operands: Any) -> Rows | None:
+    """Return the operands of an operator that treats each row alone, as values with the batch among their axes.
+
+    Returns None if none of them has been flattened.
+    """
+    found = {view: _unflattened(graph, view) for view in leaves([operands], View)}
+    lead = next((value.shape[:-1] for value in found.values() if value and len(value.shape) > 2), None)
+    if lead is None or any(len(view.shape) > 2 or 0 in view.shape for view in found):
+        return None
+
+    def value_of(view: View) -> Value:
+        value = found[view] or views.read(graph, view)
+        has_rows = view.shape[:-1] == (math.prod(lead),)
+        return graph.reshape(value, (*lead, view.shape[-1])) if has_rows else views.read(graph, view)
+
+    return Rows(lead, swap(operands, View, value_of))
 
 
 def _mm(graph: Graph, left: View, right: View) -> Value | None:

@@ -21,7 +21,7 @@ from marl_envs.tracing import internals, views
 from marl_envs.tracing.axes import ALONG_AN_AXIS
 from marl_envs.tracing.graph import Graph, Node, Value, aten, leaves, swap
 from marl_envs.tracing.internals import Traits
-from marl_envs.tracing.layers import LAYERS
+from marl_envs.tracing.layers import LAYERS, row_by_row
 from marl_envs.tracing.refusal import NotCompilable, current_line
 from marl_envs.tracing.views import Buffer, View
 
@@ -197,12 +197,16 @@ class Recorder:
             self._leave(name, args, result)
         elif name in LAYERS and not kwargs and (value := LAYERS[name](graph, *swap(args, Tensor, self.view))):
             self._bind(result, View(Buffer(value), (), value.shape).reshape(tuple(result.shape)))
+        elif _is_rowwise(traits, args, kwargs, result) and (rows := row_by_row(graph, swap(args, Tensor, self.view))):
+            operands = (rows.operands[0], -1) if name == "cat" else rows.operands
+            (value,) = self._compute(op, operands, kwargs, result.reshape(*rows.axes, -1))
+            self._bind(result, View(Buffer(value), (), value.shape).reshape(tuple(result.shape)))
         else:
             args, kwargs = swap((args, kwargs), Tensor, self.read)
             if result is results[0] and result.device.type != self.device.type:  # noqa: SIM102
                 if any(value.node.data is None for value in leaves(args, Value)):
                     raise NotCompilable(f"moves a tensor to {result.device}")
-            for tensor, value in zip(results, self._compute(op, args, kwargs, results), strict=True):
+            for tensor, value in zip(results, self._compute(op, args, kwargs, result), strict=True):
                 self._keep(traits, tensor, value)
 
     def _keep(self, traits: Traits, tensor: Tensor, value: Value) -> None:
@@ -245,7 +249,8 @@ class Recorder:
         self.draws.append(Draw(node, again, kept, kwargs.get("generator"), into, result.device, self.stream))
         return value
 
-    def _compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Tensor]) -> list[Value]:
+    def _compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[Value]:
+        results = list(leaves([result], Tensor))
         in_place = internals.traits(op).mutates and internals.traits(op).name not in ("copy_", "fill_", "zero_")
         op = internals.out_of_place(op) if in_place else op
         graph, traits = self.graph, internals.traits(op)
@@ -279,7 +284,7 @@ class Recorder:
             return [graph.pointwise(op, args, shape, dtype, **kwargs)]
         if name in ALONG_AN_AXIS and (along := ALONG_AN_AXIS[name](graph, *args, **kwargs)) is not None:
             return [graph.reshape(along, shape)]
-        computed = self._as_it_is(op, args, kwargs, results) if name not in _REDUCTIONS or len(results) > 1 else []
+        computed = self._as_it_is(op, args, kwargs, result) if name not in _REDUCTIONS or len(results) > 1 else []
         if name in ("min", "max") and len(results) > 1 and (at := ALONG_AN_AXIS[f"arg{name}"](graph, *args, **kwargs)):
             computed[1] = graph.reshape(at, shape)
         if name in _REDUCTIONS:
@@ -317,15 +322,23 @@ class Recorder:
         reduced = self.graph.reduce(_REDUCTIONS[name], value, dims, results[0].dtype, *order)
         return [self.graph.reshape(reduced, tuple(results[0].shape))]
 
-    def _as_it_is(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Tensor]) -> list[Value]:
-        graph = self.graph
+    def _as_it_is(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[Value]:
+        graph, results = self.graph, list(leaves([result], Tensor))
         if all(value.node.data is not None for value in leaves((args, kwargs), Value)):
             return [graph.constant(result) for result in results]
         args, kwargs = swap((args, kwargs), Value, graph.plain)
         nodes = [node := graph.add(op, args, results[0].shape, results[0].dtype, kwargs)]
         if internals.traits(op).several:
-            nodes = [graph.add(operator.getitem, (node, i), each.shape, each.dtype) for i, each in enumerate(results)]
+            made = [(i, each) for i, each in enumerate(result) if each is not None]
+            nodes = [graph.add(operator.getitem, (node, i), each.shape, each.dtype) for i, each in made]
         return [graph.from_plain(node) for node in nodes]
+
+
+def _is_rowwise(traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
+    """Return whether an operator makes each row of a new matrix from the same row of its operands."""
+    along_rows = traits.pointwise or (traits.name == "cat" and args[1:] in ((1,), (-1,)))
+    plain = isinstance(result, Tensor) and not traits.mutates and not any(True for _ in leaves(kwargs, Tensor))
+    return along_rows and plain and result.ndim == 2 and result.numel() > 0
 
 
 def _is_mask(value: Value) -> bool:

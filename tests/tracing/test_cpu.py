@@ -122,10 +122,33 @@ def test_what_has_no_loop_is_left_to_torch():
         "bytes": lambda a, b: (a.to(torch.uint8) + 250).long() + a.to(torch.int8).float() + b.to(torch.int16).bool(),
         "by a tensor": lambda a, b: a // (b * b + 1) + a % -3,
         "options": lambda a, b: (a / 7).round(decimals=1) + F.gelu(b / 7, approximate="tanh"),
+        "some of several": lambda a, b: torch.ops.aten.convolution_backward(
+            a[None, None] / 9,
+            b[None, None] / 9,
+            torch.ones(1, 1, 1, 1),
+            [1],
+            [1],
+            [0],
+            [1],
+            False,
+            [0],
+            1,
+            [False, True, True],
+        )[2],
         "several": lambda a, b: (a - b).sort(1).values,
     }
     left = check(functions, *pairs([0, 1, -2, 5, 9], torch.int64))
-    assert left == {"convert_element_type", "mul", "add", "floor_divide", "remainder", "round", "gelu", "sort"}
+    assert left == {
+        "convert_element_type",
+        "mul",
+        "add",
+        "floor_divide",
+        "remainder",
+        "round",
+        "gelu",
+        "sort",
+        "convolution_backward",
+    }
 
 
 def test_tanh_is_within_float32_rounding():
@@ -199,7 +222,8 @@ def test_the_copy_of_steps(shape, dtype):
 def test_on_narrower_processors(capability):
     script = (
         "from tests.tracing.test_cpu import *; test_floats(torch.float32); test_integers(torch.int64); "
-        "test_networks_and_tables((35, 3, 70)); test_the_copy_of_steps((19, 4, 3, 2), torch.float32); print(compiler.LANES)"
+        "test_networks_and_tables((35, 3, 70)); test_the_copy_of_steps((19, 4, 3, 2), torch.float32); "
+        "print(compiler.LANES)"
     )
     variables = os.environ | {"ATEN_CPU_CAPABILITY": capability}
     run = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)

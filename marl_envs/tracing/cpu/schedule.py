@@ -1,8 +1,8 @@
 """Orders steps into passes over the batch, and finds the arrays that never have to leave the first-level cache.
 
-A pass takes one tile of envs, as many as a vector has lanes, through all of its steps before it starts on the next tile.
-A step that reads across envs has to wait for the pass's end. An array that one pass alone uses, and each env only its own
-part of it, is scratch: it has room for one tile.
+A pass takes one tile of envs, as many as a vector has lanes, through all of its steps before it starts on the next.
+A step that reads across envs has to wait for the pass's end. An array that one pass alone uses, and each env only its
+own part of it, is scratch: it has room for one tile.
 """
 
 from collections import defaultdict

@@ -72,7 +72,8 @@ class Source:
         body, threads = self._split(list(map(self._statement, steps)), "tile"), self._threads
         return (
             f"{{ f32* all = scratch;\n{f'#pragma omp parallel for num_threads({threads})' * (threads > 1)}\n"
-            f"for (int thread = 0; thread < {threads}; thread++) {{ f32* scratch = all + thread * {self.scratch_size};\n"
+            f"for (int thread = 0; thread < {threads}; thread++) {{\n"
+            f"f32* scratch = all + thread * {self.scratch_size};\n"
             f"FOR_TILES({self._batch}, thread, {threads}) {{\n{body}}} }} }}"
         )
 

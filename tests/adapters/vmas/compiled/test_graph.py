@@ -37,7 +37,16 @@ def promotes(x):
     return torch.where(whole > 1, whole // 2, y) + (whole % 3) / 2 + ((x > 0) + (x < -0.5)) * 2 + (whole > 0.5)
 
 
+def flattened(x):
+    """Work on rows that hide the batch, as a recurrent cell does."""
+    rows = torch.stack([x, x * x, -x], 1).flatten(0, 1)
+    one, other = (rows @ torch.eye(4).flip(0)).chunk(2, 1)
+    mixed = torch.cat([one.tanh() * other + rows[:1, :2], rows[:, 1::2] - rows[:, :1] + rows[0, 2:]], 1)
+    return (mixed + rows.T.reshape(-1, 4) + rows.sum(0) + (rows.T @ mixed)[0]).view(-1, 3, 4).sum(1)
+
+
 OPERATIONS = {
+    "flattened": flattened,
     "views": writes_through_views,
     "indices": writes_by_index,
     "promotion": promotes,
