@@ -26,7 +26,7 @@ class CompiledUpdate:
     are recorded. What cannot be compiled goes on that way, with one warning.
     """
 
-    def __init__(self, update: Callable[..., None]) -> None:
+    def __init__(self, update: Callable[..., object]) -> None:
         def eager(arguments: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
             with torch.enable_grad():
                 if update(*arguments.values()) is not None:

@@ -263,7 +263,7 @@ class CompiledFunction:
                 if size:
                     self._compile(program.parts, size)
                 program.link(self._library)
-                if self._device.type == "cuda":
+                if self._device.type == "cuda" and torch.backends.cuda.is_built():
                     program.kernel = Replay(program.kernel, self._device)
                 program.verify(seen)
         except NotCompilable:

@@ -9,6 +9,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any, NamedTuple
 
 import torch
@@ -62,7 +63,7 @@ class Stored(NamedTuple):
         return tensor.view((*lead, *(self.shape[dim] for dim in self.order))).permute(axes).view((*lead, *self.shape))
 
 
-def leaves(tree: Any, kind: type) -> Iterator[Any]:
+def leaves(tree: Any, kind: type | UnionType) -> Iterator[Any]:
     """Yield each `kind` in nested lists, tuples and dicts."""
     for item in tree.values() if isinstance(tree, dict) else tree:
         if isinstance(item, kind):
@@ -71,7 +72,7 @@ def leaves(tree: Any, kind: type) -> Iterator[Any]:
             yield from leaves(item, kind)
 
 
-def swap(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+def swap(tree: Any, kind: type | UnionType, change: Callable[[Any], Any]) -> Any:
     """Copy nested lists, tuples and dicts, with `change` applied to each `kind`."""
     if isinstance(tree, kind):
         return change(tree)

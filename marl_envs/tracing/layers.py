@@ -17,7 +17,7 @@ def _unflattened(graph: Graph, rows: View) -> Value | None:
     """Return `[..., features]`, with the batch among its axes, of which `rows` is the flat form."""
     if len(rows.shape) != 2 or 0 in rows.shape:
         return None
-    moves, spans = rows.moves, []
+    moves, spans = rows.moves, list[range]()
     while moves and moves[-1][:2] == ("slice", 1):  # such as the gates of a recurrent cell
         moves, spans = moves[:-1], [moves[-1][2], *spans]
     value = views.read(graph, rows._replace(moves=moves))

@@ -90,6 +90,8 @@ class Program:
         """
         if self.slots or self.draws or self.result_keys or not self.written or 0 in self.written:
             return 0
+        if self.kernel is not self._linked:  # A CUDA graph has memory of its own.
+            return 0
         if shared_with(sources, self.written, range(len(self.action_keys))) is not None:
             return 0
         if self._copies is None:

@@ -26,7 +26,7 @@ class Trainer:
 
     def update(self, chosen, seen, actions):
         out = self.net(seen[chosen])
-        law = Categorical(logits=out[..., :3])
+        law = Categorical(logits=out[..., :3], validate_args=True)
         loss = -(law.log_prob(actions[chosen]) + 0.1 * law.entropy()).mean() + self.extra(self, out)
         loss = loss - Normal(out[..., 3], 1.0).log_prob(seen[chosen, :, 0]).mean()
         gradients = torch.autograd.grad(loss, list(self.momenta))

@@ -77,7 +77,9 @@ class Lowering:
             if all(each.layout.numel() for each in leaves((args, kwargs), Expression)) and math.prod(shape):
                 return self._compute(op, shape, dtype, args, kwargs)
         several = internals.traits(op).several
-        forms = {user.args[1]: user.meta["form"] for user in node.users} if several else {0: (shape, dtype)}
+        forms: dict[Any, Any] = (
+            {user.args[1]: user.meta["form"] for user in node.users} if several else {0: (shape, dtype)}
+        )
         targets = [allocate(*forms[i]) if i in forms else None for i in range(max(forms) + 1)]
         self.steps.append(Eager(targets, op, *swap((args, kwargs), Expression, self._contiguous)))
         return targets if several else targets[0]
