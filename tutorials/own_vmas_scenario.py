@@ -106,7 +106,7 @@ def main(arguments=None):
     # 4. Compile the same scenario, unchanged. Where that would not be right, the env warns and goes on uncompiled.
     if args.compile:
         fast = VmasEnv(Couriers, args.num_envs, max_steps=50, seed=0, n_agents=3, compile=True)
-        play(fast, 10)  # The first steps record and compile; later runs find the result in torch's cache.
+        play(fast, 10)  # The first steps record and compile; later runs find the result in a cache.
         rate, length = play(fast, args.steps)
         path = "compiled" if fast.compiled else f"not compiled, as {fast.compile_reason}"
         print(f"{path}: {rate:,.0f} frames/s, episodes of {length:.1f} steps")

@@ -23,7 +23,7 @@ NOISY = ("circle_trajectory", "line_trajectory")  # Their steps draw, so starts 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scenario", sorted(set(VmasEnv.available()) - set(ASIDE)))
-def test_a_scenario_gives_the_eager_steps(scenario):
+def test_a_scenario_gives_the_eager_steps(scenario, compiler):
     options = SMALLER.get(scenario, {}) | {"fast_resets": scenario not in NOISY}
     envs = [VmasEnv(scenario, num_envs=5, max_steps=2, seed=0, **options) for _ in range(2)]
     for env in envs:  # Each substep runs the same code. test_scenarios.py has some with all of theirs.

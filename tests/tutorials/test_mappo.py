@@ -1,4 +1,5 @@
 import csv
+import functools
 import json
 import shutil
 import signal
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tqdm import tqdm
 
 import marl_envs as me
 from benchmarks.learning import right_answers
@@ -256,6 +258,12 @@ def test_the_compiled_update_is_the_plain_one(tmp_path, monkeypatch, line):
     assert len(compiled.compiled_steps) == len(compiled.policy)
     torch.testing.assert_close(compiled.policy.state_dict(), plain.policy.state_dict(), atol=1e-5, rtol=1e-5)
     torch.testing.assert_close(*(ppo.optimizer.state_dict()["state"] for ppo in (compiled, plain)))
+
+
+def test_it_trains_with_progress_bars_turned_off(tmp_path, monkeypatch):
+    monkeypatch.setattr("ppo.results.tqdm", functools.partial(tqdm, disable=True))
+    train(tmp_path, "--frames 60")
+    assert len((tmp_path / "curve.csv").read_text().splitlines()) == 3
 
 
 def test_an_update_that_cannot_be_compiled_runs_plainly(tmp_path, monkeypatch):
