@@ -84,15 +84,19 @@ def _field_writer(field: Field, whole: Field, view: np.ndarray, what: str) -> Wr
     places = np.concatenate([np.arange(start, start + count) for start, count in own])
     allowed[starts] = True  # A choice that is all padding still needs one legal value to draw.
     allowed[places] = True
-    shape = places.shape
+    shape, padded = places.shape, places.size < view.size
 
     def write(mask: Any) -> None:
-        view[...] = allowed
         if mask is None:
+            view[...] = allowed
             return
         if not (type(mask) is np.ndarray and mask.shape == shape and (mask.dtype is _INT8 or mask.dtype is _BOOL)):
             mask = checked(mask if field.kind == "Discrete" else end_to_end(mask), shape, _BOOL, what)
-        view[places] = mask
+        if padded:
+            view[...] = allowed
+            view[places] = mask
+        else:
+            view[...] = mask
 
     return write
 

@@ -130,6 +130,8 @@ def read_single_step(result: Any, agent: Any, game: str) -> Step:
 
 def read_flags(terminated: Any, truncated: Any, agents: Sequence[Any], game: str) -> tuple[Any, Any]:
     """Return both flags as dicts by agent. "__all__" ends those of `agents` who have no cause of their own."""
+    if _is_plain(terminated) and _is_plain(truncated):
+        return terminated, truncated
     terminations, truncations = _flags(terminated, agents, game), _flags(truncated, agents, game)
     causes = terminations.pop(EVERYONE, False), truncations.pop(EVERYONE, False)
     for agent in agents if any(causes) else ():
@@ -234,6 +236,10 @@ def _split(result: Any, game: str) -> tuple[Any, Any, Any, Any]:
 
 def _lists_infos(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and all(isinstance(each, Mapping) for each in value)
+
+
+def _is_plain(flags: Any) -> bool:
+    return type(flags) is dict and EVERYONE not in flags and _BOOLS.issuperset(map(type, flags.values()))
 
 
 def _flags(flags: Any, agents: Sequence[Any], game: str) -> dict[Any, bool]:
