@@ -87,7 +87,7 @@ class BatchBuffer:
     def write_now(self, time: int, now: Leaves, any_flags: bool = True) -> None:
         """Store what was acted on at `time`, with the policy's outputs. A step that failed may be written again.
 
-        `any_flags=False` promises that no flag is set, which saves writing them.
+        `any_flags=False` promises that no flag is set, which saves looking at them.
         """
         self._write(0, time, now, any_flags)
 
@@ -147,8 +147,13 @@ class BatchBuffer:
                 value = self._fitted(("next",) * side + key, value)
             if value.requires_grad and torch.is_grad_enabled():
                 self._with_gradients.setdefault(("next",) * side + key, {})[time] = value.clone()
+            elif not on_host:
+                rows[time] = value
             else:
-                rows[time] = to_host(value) if on_host else value
+                array = to_host(value)
+                # Most leaves are flags, and most flags are clear: looking is cheaper than a scattered write.
+                if dtype is not torch.bool or np.count_nonzero(array):
+                    rows[time] = array
 
     def _add_keys(self, new: Leaves) -> None:
         self.expect(policy_forms(new))

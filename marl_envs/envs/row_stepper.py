@@ -153,6 +153,8 @@ class Rows:
     def _leaves(self, owner: Stepper) -> Leaves:
         """Return the observations and rewards, with the late info of this call."""
         leaves = self._lent | {key: torch.from_numpy(array.copy()) for key, array in self._copied.items()}
+        if not any(self._late):
+            return with_all_info(owner.home, leaves) if owner.home.info else leaves
         late = [
             (index, key, torch.from_numpy(np.array(own[key]))) for index, own in enumerate(self._late) for key in own
         ]
