@@ -6,7 +6,6 @@ memory. Here a few envs at a time go through the whole step, policy included, wi
 """
 
 import ctypes
-import functools
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,14 +35,11 @@ class CpuKernel:
             lowered.threads, source.scratch_size, compiler.LANES, dtype=torch.int32, device="cpu"
         )
         self._addresses = array("Q", map(Tensor.data_ptr, self._memory.values()))
-        self._blanks = [
-            functools.partial(torch.empty, load.layout.shape, dtype=load.dtype, device="cpu")
-            for load in lowered.outputs
-        ]
+        self._blanks = [torch.empty(load.layout.shape, dtype=load.dtype, device="cpu") for load in lowered.outputs]
         self._calls = [self._native(call) if isinstance(call, str) else self._eager(call) for call in source.calls]
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
-        outputs = [blank() for blank in self._blanks]
+        outputs = list(map(torch.empty_like, self._blanks))
         self.bind(inputs, outputs)()
         return outputs
 
