@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +19,19 @@ class _Update(CompiledFunction):
     owner, name, log = "The update", "the update", logging.getLogger("marl_envs.learn")
 
 
+@dataclass(eq=False)
+class _AsWritten:
+    """Not a closure, so that a copy of a trainer updates its own weights."""
+
+    update: Callable[..., object]
+
+    def __call__(self, arguments: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
+        with torch.enable_grad():
+            if self.update(*arguments.values()) is not None:
+                raise TypeError("An update must return None. To report its loss, copy that into a tensor.")
+        return {}
+
+
 class CompiledUpdate:
     """Repeats `update`, a function of tensors that changes weights in place, over the minibatches of a batch.
 
@@ -27,13 +41,7 @@ class CompiledUpdate:
     """
 
     def __init__(self, update: Callable[..., object]) -> None:
-        def eager(arguments: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
-            with torch.enable_grad():
-                if update(*arguments.values()) is not None:
-                    raise TypeError("An update must return None. To report its loss, copy that into a tensor.")
-            return {}
-
-        self._eager = eager
+        self._eager = _AsWritten(update)
         self._by_size: dict[int, _Update] = {}
 
     @property
@@ -47,7 +55,7 @@ class CompiledUpdate:
         return next((each.reason for each in self._by_size.values() if each.reason), None)
 
     def __call__(self, minibatches: Iterable[Tensor], *others: Tensor) -> None:
-        """Do `update(minibatch, *others)` for each of `minibatches`."""
+        """Do `update(minibatch, *others)` for each of `minibatches`, which are all taken first."""
         minibatches = list(minibatches)
         if not all(isinstance(each, Tensor) for each in (*minibatches, *others)) or any(
             not m.ndim for m in minibatches
@@ -57,7 +65,8 @@ class CompiledUpdate:
             for _, group in itertools.groupby(minibatches, describe):
                 alike = list(group)
                 arguments = {("arguments", i): each for i, each in enumerate((alike[0], *others))}
-                if self.compiled and (size := len(alike[0])) not in self._by_size and len(self._by_size) < MAX_SIZES:
+                size = len(alike[0])
+                if self.compiled and size and size not in self._by_size and len(self._by_size) < MAX_SIZES:
                     self._by_size[size] = _Update(self._eager, self._eager, size, alike[0].device)
                 if self.compiled and size in self._by_size:
                     self._by_size[size].repeat(alike, arguments)

@@ -99,14 +99,20 @@ class CompiledFunction:
 
     def repeat(self, firsts: Sequence[Tensor], actions: Mapping[Any, Tensor]) -> None:
         """Call it with each of `firsts`, which are alike, as the first of `actions`. One check serves many calls."""
-        actions = {key: action.contiguous() for key, action in actions.items()}
+        actions, checked = dict(actions), None
+        if any(action.requires_grad for action in actions.values()):
+            self._fall_back("one of its arguments needs gradients: detach it, or reach it through an attribute")
         while firsts:
-            actions[next(iter(actions))], done = firsts[0].contiguous(), 0
-            if current := self._in_force(actions):
-                done = current[0].repeat([*actions.values(), *current[1].tensors], firsts)
-                self._count(done)
-            if not done:
+            actions[next(iter(actions))], done = firsts[0], 0
+            if self.reason is not None:
                 self(actions)
+            elif (current := self._in_force(actions)) and (current == checked or _intact(*current, actions, firsts)):
+                program, guard = checked = current
+                self._count(done := program.repeat([*actions.values(), *guard.tensors], firsts))
+                if not done:
+                    self._run(program, guard, actions)
+            else:
+                self._look_again(actions, self._setting(actions))
             firsts = firsts[done or 1 :]
 
     def _setting(self, actions: Mapping[Any, Tensor]) -> list[Any]:
@@ -235,7 +241,7 @@ class CompiledFunction:
             raise self._blame("runs other code each time, and changes {}", changed)
 
     def _blame(self, what: str, path: Path | None) -> NotCompilable:
-        path = path or ("the actions' type",)
+        path = path or ("the shape or dtype of an argument",)
         return NotCompilable(what.format(_spell(path)), self._scope.line_of(*path[::-1]))
 
     def _shared(self, program: Program, guard: StateGuard, actions: Mapping[Any, Tensor]) -> NotCompilable | None:
@@ -282,6 +288,12 @@ class CompiledFunction:
         start = time.perf_counter()
         self._library.build(parts)
         self.log.info("Compiled %s in %.1f s.", self.name, time.perf_counter() - start)
+
+
+def _intact(program: Program, guard: StateGuard, actions: Mapping[Any, Tensor], firsts: Sequence[Tensor]) -> bool:
+    """Return whether the tensors fit the program. `module.double()` or `a.data = b` changes one and leaves it there."""
+    sources = [*actions.values(), *guard.tensors, *firsts[1:]]
+    return list(map(describe, guard.tensors)) == guard.kinds and program.overlap(sources) is None
 
 
 def _spell(path: Path) -> str:

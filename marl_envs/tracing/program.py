@@ -1,6 +1,5 @@
 """Runs a traced step's graph: picks its inputs from the live objects, and writes its outputs back."""
 
-import contextlib
 import functools
 import itertools
 import operator
@@ -86,28 +85,25 @@ class Program:
     def repeat(self, sources: Sequence[Tensor], firsts: Sequence[Tensor]) -> int:
         """Run the graph with each of `firsts` as the first source, and return for how many in a row it could be run.
 
-        What it writes goes back and forth between two copies, and into the sources at the end.
+        What it writes goes back and forth between two copies, and into the sources at the end. The caller has checked
+        the sources' shapes and dtypes, and that there is no `overlap`.
         """
         if self.slots or self.draws or self.result_keys or not self.written or 0 in self.written:
             return 0
         if self.kernel is not self._linked:  # A CUDA graph has memory of its own.
             return 0
-        if shared_with(sources, self.written, range(len(self.action_keys))) is not None:
-            return 0
+        written, done = [sources[i] for i in self.written], 0
         if self._copies is None:
-            like = [sources[i] for i in (0, *self.written)] + [sources[0].new_empty((), dtype=torch.bool)] * bool(
-                self.branches
-            )
+            flag = [sources[0].new_empty((), dtype=torch.bool)] if self.branches else []
             with torch.inference_mode(False):
-                self._copies = [[each.new_empty(each.shape) for each in like] for _ in range(2)]
-        turns, given = [], [each if each.is_contiguous() else each.contiguous() for each in sources]
+                self._copies = [[x.new_empty(x.shape) for x in (sources[0], *written, *flag)] for _ in range(2)]
+        turns, given = [], list(sources)
         for (first, *olds), (_, *news) in itertools.permutations(self._copies):
             for i, tensor in zip((0, *self.written), (first, *olds), strict=False):
                 given[i] = tensor
-            turns.append((first, self._linked.bind(self.inputs(given), news), news[-1]))
-        written, done = [sources[i] for i in self.written], 0
+            turns.append((first, self._linked.bind([x.contiguous() for x in self.inputs(given)], news), news[-1]))
         internals.copy_each(self._copies[0][1 : 1 + len(written)], written)
-        with contextlib.suppress(RuntimeError, IndexError):
+        try:
             for (first, calls, other_way), value in zip(itertools.cycle(turns), firsts):
                 first.copy_(value)
                 for call in calls:
@@ -115,7 +111,10 @@ class Program:
                 if self.branches and other_way.item():
                     break
                 done += 1
-        internals.copy_each(written, self._copies[done % 2][1 : 1 + len(written)])
+        except (RuntimeError, IndexError):
+            pass  # The eager step says so properly.
+        finally:  # Ctrl-C loses none of the runs that are over.
+            internals.copy_each(written, self._copies[done % 2][1 : 1 + len(written)])
         return done
 
     def overlap(self, sources: Sequence[Tensor], changed: Sequence[int] | None = None) -> int | None:
@@ -166,11 +165,12 @@ class Program:
 
 def shared_with(sources: Sequence[Tensor], written: Sequence[int], among: Sequence[int]) -> int | None:
     """Return one of the `written` sources that shares memory with another of those in `among`."""
-    others = {i: _span(sources[i]) for i in among} if written else {}
-    for source in written if others else ():
-        start, stop = others.pop(source) if source in others else _span(sources[source])
-        if any(begin < stop and start < end for begin, end in others.values()):
-            return source
+    changing, reach, furthest = set(written), 0, -1
+    for start, stop, i in sorted((*_span(sources[i]), i) for i in changing.union(among)) if written and among else ():
+        if start < min(stop, reach) and changing.intersection((i, furthest)):
+            return i if i in changing else furthest
+        if stop > max(start, reach):
+            reach, furthest = stop, i
     return None
 
 

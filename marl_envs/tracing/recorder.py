@@ -176,6 +176,8 @@ class Recorder:
         results = list(leaves([result], Tensor))
         if traits.foreign or (traits.mutates and (not results or result is not args[0])) or "batch_norm" in name:
             raise NotCompilable(f"calls {op}, whose effects are unknown")
+        if name in ("mm", "addmm", "bmm", "convolution") and result.is_cpu and result.itemsize < 4:
+            raise NotCompilable(f"runs a network in {result.dtype}, which gains nothing by compiling on the CPU")
         if not results and not any(True for _ in leaves(args, Tensor)):
             return  # a question about dtypes, such as promote_types()
         if traits.random:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from marl_envs.tracing import internals
@@ -204,6 +205,7 @@ def trace_step(
         stack.callback(TRACED.reset, TRACED.set((scope.engine, sys._getframe())))
         stack.callback(_RECORDER.reset, _RECORDER.set(recorder))
         stack.enter_context(_without_numpy_draws(recorder, scope))
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The others draw, and take their operands' strides on trust.
         with internals.Intercept(recorder.run), observer, profiled(observer.profile):
             results = step(actions)
     if len(scope.codes) > known:

@@ -1,5 +1,7 @@
 """A compiled update changes the weights as the function that it was given does, or falls back and says why."""
 
+import copy
+import pickle
 import re
 
 import pytest
@@ -17,7 +19,7 @@ ROWS = 40
 class Trainer:
     """Descends with momentum. The weights are held twice, as an optimiser holds a module's."""
 
-    def __init__(self, extra=lambda trainer, out: 0, device="cpu"):
+    def __init__(self, extra=None, device="cpu"):
         torch.manual_seed(0)
         self.net = nn.Sequential(nn.Linear(5, 20), nn.Tanh(), nn.Linear(20, 20), nn.ReLU(), nn.Linear(20, 4)).to(device)
         self.momenta = {weight: torch.zeros_like(weight) for weight in self.net.parameters()}
@@ -27,7 +29,8 @@ class Trainer:
     def update(self, chosen, seen, actions):
         out = self.net(seen[chosen])
         law = Categorical(logits=out[..., :3], validate_args=True)
-        loss = -(law.log_prob(actions[chosen]) + 0.1 * law.entropy()).mean() + self.extra(self, out)
+        loss = -(law.log_prob(actions[chosen]) + 0.1 * law.entropy()).mean()
+        loss = loss + self.extra(self, out) if self.extra else loss
         loss = loss - Normal(out[..., 3], 1.0).log_prob(seen[chosen, :, 0]).mean()
         gradients = torch.autograd.grad(loss, list(self.momenta))
         with torch.no_grad():
@@ -109,6 +112,97 @@ def test_an_error_comes_at_its_own_minibatch(recorded_graph_only, spoil, error):
     twins.compare()
 
 
+def test_a_network_that_is_cast_in_place():
+    """The parameters stay the same objects, on half as much memory."""
+
+    def update(rows):
+        net.weight.data.add_(rows.sum() * net.bias[:, None])
+
+    net = nn.Linear(3, 2).double()
+    fast, expected = learn.CompiledUpdate(update), net.weight + 12 * net.bias[:, None]
+    fast([torch.ones(2)] * 3)
+    net.float()
+    fast([torch.ones(2)] * 3)
+    torch.testing.assert_close(net.weight, expected.float())
+    assert fast.compiled
+
+
+def accumulate(rows, total, other):
+    total.add_(rows.sum())
+    total.add_(other)
+
+
+def accumulate_and_draw(rows, total, other):
+    accumulate(rows + (torch.rand(()) > 2), total, other)
+
+
+@pytest.mark.parametrize("update", [accumulate, accumulate_and_draw])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda x: ([x[0], x[1]], x[2:, 0], x[2:, 1].clone()),
+        lambda x: ([x[0], x[1]], x[2], x[2]),
+        lambda x: ([x[0], x[2], x[2]], x[2], x[3]),
+    ],
+    ids=["not contiguous", "twice", "a later minibatch"],
+)
+def test_arguments_that_it_writes_to(recorded_graph_only, update, arguments):
+    fast, (got, expected) = learn.CompiledUpdate(update), torch.arange(8.0).view(4, 2).repeat(2, 1, 1)
+    fast([torch.ones(2)] * 3, torch.ones(2), torch.ones(2))
+    fast(*arguments(got))
+    minibatches, *others = arguments(expected)
+    for rows in minibatches:
+        update(rows, *others)
+    assert torch.equal(got, expected) and fast.compiled
+
+
+def test_an_argument_that_needs_gradients(recorded_graph_only):
+    def update(rows, weight):
+        weight.data.sub_(*torch.autograd.grad(net(rows).sum(), weight))
+
+    net = nn.Linear(3, 2)
+    expected = net.weight - 4
+    with pytest.warns(UserWarning, match="one of its arguments needs gradients"):
+        learn.CompiledUpdate(update)([torch.ones(3)] * 4, net.weight)
+    torch.testing.assert_close(net.weight, expected)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda twins: pickle.loads(pickle.dumps(twins))])
+def test_a_copy_trains_its_own_weights(recorded_graph_only, duplicate):
+    twins = Twins()
+    twins.train()
+    (other := duplicate(twins)).train()
+    twins.compare()
+    assert other.compiled_steps == 6
+
+
+def test_ctrl_c_keeps_the_minibatches_that_are_done(recorded_graph_only, monkeypatch):
+    twins, runs, run = Twins(), iter([False, False, False, True]), kernels.Linked.__call__
+    twins.train()
+
+    def interrupted(*args):
+        if next(runs):
+            raise KeyboardInterrupt
+        return run(*args)
+
+    monkeypatch.setattr(kernels.Linked, "__call__", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        twins.update([torch.arange(19)] * 5, twins.fast.seen, twins.fast.actions)
+    for _ in range(3):
+        twins.plain.update(torch.arange(19), twins.plain.seen, twins.plain.actions)
+    twins.compare()
+
+
+def attention(trainer, out):
+    return nn.functional.scaled_dot_product_attention(*[out[:, None]] * 3).square().mean()
+
+
+def test_attention(recorded_graph_only):
+    twins = Twins(extra=attention)
+    twins.train()
+    assert twins.compiled_steps == 3
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(context, value):
@@ -131,6 +225,7 @@ def counts(trainer, out):
         (lambda trainer, out: out.mean() * out.mean().item(), ".item()"),
         (lambda trainer, out: Doubled.apply(out).square().mean(), "custom autograd function"),
         (lambda trainer, out: out.mean().backward(retain_graph=True) or 0, "calls backward"),
+        (lambda trainer, out: (out.bfloat16() @ out.bfloat16().mT).tanh().mean(), "runs a network in torch.bfloat16"),
     ],
 )
 def test_what_a_graph_cannot_repeat_runs_as_written(recorded_graph_only, extra, words):
