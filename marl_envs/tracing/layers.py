@@ -45,7 +45,7 @@ def row_by_row(graph: Graph, operands: Any) -> Rows | None:
     """
     found = {view: _unflattened(graph, view) for view in leaves([operands], View)}
     lead = next((value.shape[:-1] for value in found.values() if value and len(value.shape) > 2), None)
-    if lead is None or any(len(view.shape) > 2 or 0 in view.shape for view in found):
+    if lead is None or any(view.shape[:-1] not in ((), (1,), (math.prod(lead),)) or 0 in view.shape for view in found):
         return None
 
     def value_of(view: View) -> Value:

@@ -43,7 +43,7 @@ def check(functions, *inputs, tolerance=1e-5):
     recorder = Recorder(examples, len(inputs[0]), torch.device("cpu"))
     with internals.Intercept(recorder.run):
         results = [function(*examples) for function in functions.values()]
-    assert recorder.refusal is None
+    assert recorder.refusal is None, recorder.refusal
     parts = kernels.partition([recorder.graph.plain(recorder.read(result)) for result in results])
     library = kernels.Library(kernels.compiled, len(inputs[0]), torch.device("cpu"))
     library.build(parts)
@@ -166,6 +166,10 @@ def test_views_writes_and_indices(envs):
     check({name: each for name, each in OPERATIONS.items() if name != "one_hot"}, torch.rand(envs, 4) * 2 - 1)
 
 
+def test_one_flattened_row_broadcasts_against_many():
+    check({"sum": lambda x, many: x.flatten(0, 1) + many}, torch.randn(1, 1, 5), torch.randn(3, 5))
+
+
 def layers(x, first, second, table, index):
     return F.linear(F.linear(x, first, first[:, 0]).relu(), second)
 
@@ -246,6 +250,15 @@ def test_the_cache_is_where_the_user_says(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     assert os.access(cache.cache_folder(), os.W_OK)
+
+
+def test_a_compiler_with_its_own_options_and_no_openmp(tmp_path, monkeypatch):
+    (script := tmp_path / "compile").write_text('case "$*" in *-fopenmp*) exit 1;; esac; exec "$@"')
+    monkeypatch.setenv("CXX", f"sh {script} {' '.join(compiler._command())} -march=native")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "LANES", 4)
+    assert compiler.missing() is None
+    assert compiler.load('extern "C" int size() {\n#pragma omp barrier\nreturn sizeof(f32); }').size() == 16
 
 
 def test_the_compilers_error_is_passed_on(tmp_path, monkeypatch):

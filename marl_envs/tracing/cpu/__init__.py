@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from marl_envs.tracing.cpu import compiler
-from marl_envs.tracing.cpu.loops import Array, Eager, Load
+from marl_envs.tracing.cpu.loops import Eager, Load
 from marl_envs.tracing.cpu.lowering import Lowering
 from marl_envs.tracing.cpu.schedule import schedule
 from marl_envs.tracing.cpu.source import Source
@@ -72,5 +72,4 @@ class CpuKernel:
         return call
 
     def _tensor(self, load: Load) -> Tensor:
-        array: Array = load.array
-        return self._memory[array].view(load.layout.shape)
+        return self._memory[load.array].as_strided(load.layout.shape, load.layout.stride())

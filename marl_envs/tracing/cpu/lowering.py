@@ -81,7 +81,8 @@ class Lowering:
             {user.args[1]: user.meta["form"] for user in node.users} if several else {0: (shape, dtype)}
         )
         targets = [allocate(*forms[i]) if i in forms else None for i in range(max(forms) + 1)]
-        self.steps.append(Eager(targets, op, *swap((args, kwargs), Expression, self._contiguous)))
+        operand = self._matrix if op in (aten.mm.default, aten.addmm.default) else self._contiguous
+        self.steps.append(Eager(targets, op, *swap((args, kwargs), Expression, operand)))
         return targets if several else targets[0]
 
     def _compute(self, op: Any, shape: Any, dtype: torch.dtype, args: Any, kwargs: dict[str, Any]) -> Expression:
@@ -141,6 +142,11 @@ class Lowering:
 
     def _contiguous(self, value: Expression) -> Load:
         return self._write(allocate(value.layout.shape, value.dtype), value)
+
+    def _matrix(self, value: Expression) -> Load:
+        """Store an operand of torch's matrix product, which takes a transposed one as readily."""
+        turned = value.layout.ndim == 2 and value.layout.stride(0) == 1
+        return self._contiguous(value.viewed(Tensor.t)).viewed(Tensor.t) if turned else self._contiguous(value)
 
     def _filled(self, shape: Sequence[int], number: Any, dtype: torch.dtype) -> Load:
         filled = self._contiguous(constant(number, dtype, [math.prod(shape)]))

@@ -1,4 +1,5 @@
 // What the generated code calls: vectors with one lane for each env, and the loops that are not worth generating.
+// The command line defines LANES and HALF_LANES, as the scratch memory is sized by them.
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -9,17 +10,6 @@
 #define INLINE static inline ALWAYS
 #define OUTLINE static __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 32")
-
-#if defined(__AVX512F__)
-#define LANES 16
-#define HALF_LANES 8
-#elif defined(__AVX2__)
-#define LANES 8
-#define HALF_LANES 4
-#else
-#define LANES 4
-#define HALF_LANES 2
-#endif
 
 // Types. A mask is an i32 of 0 and -1. Lanes of 8 bytes take two registers, which compilers handle badly as one vector.
 
