@@ -28,6 +28,7 @@ class NotPartOfAPolicy:
 
 
 _OPAQUE = (EnvBase, NotPartOfAPolicy)
+_MODULE_ATTRIBUTES = frozenset(vars(Module()))
 
 
 class NamedParts:
@@ -101,7 +102,7 @@ class PolicyParts(NamedParts):
 
     def pools(self) -> dict[str, Any]:
         """Return the lists, deques and dicts that hold only modules or nothing, such as past opponents."""
-        inside_modules = {id(value) for layer in self.layers().values() for value in _torchs_own(layer)}
+        inside_modules = {id(vars(layer).get(name)) for layer in self.layers().values() for name in _MODULE_ATTRIBUTES}
         return {
             name: value
             for name, value in self.reach.objects.items()
@@ -174,13 +175,6 @@ def placed(policy: Policy | None, device: torch.device | None) -> Policy | None:
     if isinstance(policy, Mapping) and is_by_group(policy):
         return {group: moved(each) for group, each in policy.items()}
     return cast(Policy, moved(policy))
-
-
-_MODULE_ATTRIBUTES = frozenset(vars(Module()))
-
-
-def _torchs_own(layer: Module) -> list[Any]:
-    return [value for name, value in vars(layer).items() if name in _MODULE_ATTRIBUTES]
 
 
 def _writable_view(value: Any) -> Tensor | None:

@@ -19,6 +19,7 @@ from marl_envs.collectors.watching import WeightWatcher, parameters_of
 from marl_envs.envs.policy import Policy, call_policy
 from marl_envs.leaves import Nodes, cloned, flatten, nest
 from marl_envs.saving import State, plain_copy
+from marl_envs.tracing.paths import refill
 from marl_envs.workers.compiled import eager_name
 
 # Watching slows a call, so after the first few only one in so many is watched. A prime avoids a policy's own periods.
@@ -164,10 +165,7 @@ def _module_like(name: str | None, weights: State, first: list[Module], parts: P
 
 
 def _refill(pool: Any, items: dict[Any, Any]) -> None:
-    if list(members(pool).items()) == list(items.items()):
-        return
-    pool.clear()
-    pool.update(items) if isinstance(pool, dict) else pool.extend(items.values())
+    refill(pool, items if isinstance(pool, dict) else items.values())
 
 
 def _require_match(namings: list[NamedParts], state: State, exact: bool) -> None:

@@ -11,11 +11,12 @@ import itertools
 import sys
 from collections.abc import Iterator
 from itertools import islice
-from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
+from marl_envs.tracing.paths import cells_of, declared_slots
 from marl_envs.workers.compiled import eager, is_compiled
 
 _DEPTH = 4
@@ -136,16 +137,13 @@ class Reach:
             yield "__class__", kind
 
     def _function_parts(self, name: str, function: FunctionType) -> Iterator[tuple[object, Any]]:
-        code = function.__code__
-        for label, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # The cell is still empty.
-                yield label, cell.cell_contents
+        yield from ((label, cell.cell_contents) for label, cell in cells_of(function).items())
         yield from enumerate(function.__defaults__ or ())
         yield from (function.__kwdefaults__ or {}).items()
         home = function.__globals__.get("__name__")
         if not is_users(home):
             return
-        uses = _uses(code)
+        uses = _uses(function.__code__)
         self._names_in_code |= uses.names
         module = sys.modules.get(home or "")
         for label in uses.globals:
@@ -224,11 +222,9 @@ def attributes_of(value: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     with contextlib.suppress(AttributeError):
         found |= object.__getattribute__(value, "__dict__")
-    for base in type(value).__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            if isinstance(slot, MemberDescriptorType):
-                with contextlib.suppress(AttributeError):  # The slot is empty.
-                    found[name] = slot.__get__(value)
+    for name in declared_slots(type(value)):
+        with contextlib.suppress(AttributeError):  # The slot is empty.
+            found[name] = object.__getattribute__(value, name)
     return found
 
 
@@ -266,9 +262,8 @@ def _inside(value: Any) -> Iterator[tuple[object, Any]]:
         yield from enumerate(value[:_MOST_ITEMS])
     elif inspect.isfunction(value):
         names = list(_names(value.__code__))
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # The cell is still empty.
-                yield from _through_modules(name, cell.cell_contents, names, _DEPTH)
+        for name, cell in cells_of(value).items():
+            yield from _through_modules(name, cell.cell_contents, names, _DEPTH)
         for name in () if _in_a_library(value.__globals__.get("__name__")) else names:
             if name in value.__globals__:
                 yield from _through_modules(name, value.__globals__[name], names, _DEPTH)

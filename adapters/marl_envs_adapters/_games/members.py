@@ -9,6 +9,8 @@ from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from marl_envs.tracing.paths import cells_of, declared_slots
+
 Path = tuple[Any, ...]
 """The way from a game to one of its parts, as names in `members`."""
 
@@ -67,7 +69,7 @@ def members(holder: Any) -> Mapping[Any, Any]:
             played = (name for name in own if name in _CALLED_BY_PYTHON or not name.startswith(("__", *_NOT_PLAYED)))
             return {name: own[name] for name in played} | {"__bases__": holder.__bases__}
     found = {**attributes(holder), "__class__": type(holder)}
-    for name in getattr(type(holder), "__slots__", ()):
+    for name in declared_slots(type(holder)):
         with suppress(AttributeError):
             found[name] = object.__getattribute__(holder, name)
     return found
@@ -131,7 +133,4 @@ def _variables(function: FunctionType) -> dict[str, Any]:
                 found[prefix + name] = value
             elif not is_library(value.__name__) and not any(vars(value) is other for _, other in scopes):
                 scopes.append((f"{prefix}{name}.", vars(value)))
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # An empty cell.
-            found[name] = cell.cell_contents
-    return found
+    return found | {name: cell.cell_contents for name, cell in cells_of(function).items()}

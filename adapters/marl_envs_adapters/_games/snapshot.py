@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ import numpy as np
 import torch
 
 from marl_envs import rng
+from marl_envs.tracing.paths import refill
 from marl_envs_adapters._games.members import ABSENT, Path, is_library, layers, members, names_in, put
 from marl_envs_adapters._games.quirks import is_bundled
 from marl_envs_adapters._games.rewindable import Rewindable, is_opaque_iterator, rewindable
@@ -145,10 +145,7 @@ class Snapshot:
         """Put back one object's contents."""
         holder, contents, _ = node
         if isinstance(holder, dict):
-            if list(map(id, chain(*holder.items()))) != list(map(id, chain(*contents.items()))):
-                holder.clear()
-                for name, value in contents.items():  # A Counter's `update` would count.
-                    holder[name] = value
+            refill(holder, contents)
         elif not write_contents(holder, contents):
             now = members(holder)
             for name in {*now, *contents}:
@@ -177,9 +174,7 @@ def write_contents(holder: Any, contents: Any) -> bool:
     """Put back what `read_contents` returned. Return False if `holder` is of none of its kinds."""
     match holder:
         case list() | deque() | set():
-            if list(map(id, holder)) != list(map(id, contents)):
-                holder.clear()
-                (holder.update if isinstance(holder, set) else holder.extend)(contents)
+            refill(holder, contents)
         case np.ndarray():
             if holder.flags.writeable:
                 holder[...] = contents

@@ -29,6 +29,7 @@ OWN = {
     "sliced": lambda: wild.Sliced(list(range(99))),
     "DataLoader": lambda: wild.Iterated(iter(DataLoader(range(99), batch_size=None))),
     "shuffled": wild.Shuffled,
+    "inherited slot": wild.InAnInheritedSlot,
     "tensor": wild.InATensor,
     "list of those taken": lambda: wild.Tallied([]),
     "set of those taken": lambda: wild.Tallied(set()),

@@ -248,6 +248,19 @@ class Counted(Dataset):
         return self.taken - 1
 
 
+class Slotted(Dataset):
+    __slots__ = ("taken",)
+
+
+class InAnInheritedSlot(Slotted):
+    __slots__ = ()
+    take = Counted.take
+
+    def __init__(self):
+        super().__init__()
+        self.taken = 0
+
+
 class InATensor(Dataset):
     def __init__(self):
         super().__init__()
