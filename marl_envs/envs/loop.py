@@ -17,7 +17,7 @@ from marl_envs.envs.run_state import Options, masks_by_options
 from marl_envs.envs.stepper import Carry, Stepper
 from marl_envs.envs.transition import Transition, carried_memory, screen, take_step
 from marl_envs.episodes.arrays import Masks
-from marl_envs.leaves import CPU, Key, Leaves, Nodes, cloned, flatten, nest, split_next, with_next
+from marl_envs.leaves import CPU, Key, Leaves, Nodes, cloned, flatten, nest, split_next, to_host, with_next
 from marl_envs.private_api import write_count
 from marl_envs.specs import Leaf
 from marl_envs.transfer import moved
@@ -70,7 +70,6 @@ class RolloutLoop:
         self._last: Transition | None = None
         self._clear_flags = ClearFlags(specs.no_flags)
         self._presumed: list[Key] = []
-        self._has_large_leaves = specs.device == CPU and specs.transition_nbytes >= 2**23
         self._note_state()
         declared, is_whole = self._declared_outputs(policy)
         self.declared = declared if is_whole else None
@@ -157,7 +156,7 @@ class RolloutLoop:
         if self.policy_device == stepper.specs.device:
             # The policy gets copies, which it may change in place.
             clear = {} if stepper.state.any_flags or self.policy_device != CPU else self._clear_flags.get()
-            copy = _copy_on_host if self._has_large_leaves and stepper.state.on_host else torch.Tensor.clone
+            copy = _copy_on_host if stepper.state.on_host else torch.Tensor.clone
             return self._call_policy({key: clear[key] if key in clear else copy(each) for key, each in given.items()})
         sent = moved(given, self.policy_device)
         writes = {key: write_count(value) for key, value in sent.items()}
@@ -306,9 +305,9 @@ def reset_each(stepper: Stepper, masks: Masks, inputs: Leaves, options: Sequence
 
 
 def _copy_on_host(value: torch.Tensor) -> torch.Tensor:
-    """Copy through NumPy if possible. glibc cannot reuse torch's large aligned blocks, so the heap would grow."""
+    """Copy through NumPy if possible. It is faster, and glibc cannot reuse torch's large blocks, so the heap grows."""
     plain = value.is_cpu and not value.requires_grad and value.dtype is not torch.bfloat16
-    return torch.from_numpy(value.numpy().copy()) if plain else value.clone()
+    return torch.from_numpy(to_host(value).copy()) if plain else value.clone()
 
 
 def _fits(value: object, spec: Leaf) -> bool:

@@ -6,7 +6,7 @@ import types
 import weakref
 from collections import deque, namedtuple
 from collections.abc import Callable, Iterable, Sequence
-from operator import getitem, is_
+from operator import attrgetter, getitem, is_
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,8 @@ _READ_ONLY = (tuple, types.MappingProxyType)
 _NOT_READ = {"_abc_impl", "__builtins__", "__loader__"}
 
 
-def describe(tensor: Tensor) -> tuple[Any, ...]:
-    """Return all that a graph takes for granted about a tensor."""
-    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, type(tensor)
+describe = attrgetter("shape", "dtype", "device", "requires_grad", "__class__")
+"""Returns all that a graph takes for granted about a tensor."""
 
 
 class StateGuard:

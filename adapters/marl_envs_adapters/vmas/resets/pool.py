@@ -2,19 +2,18 @@
 
 from collections import defaultdict, deque
 from collections.abc import Collection
-from operator import attrgetter, getitem, setitem
+from operator import getitem, setitem
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from marl_envs.tracing.guard import describe
 from marl_envs.tracing.paths import Path
 from marl_envs_adapters.vmas.layout import Key
 from marl_envs_adapters.vmas.resets.starts import Column, Starts, write
 from marl_envs_adapters.vmas.state import Slot
-
-_form = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 def _on_host(tensor: Tensor) -> bool:
@@ -52,7 +51,7 @@ class _Bundle:
     def restart(self, targets: np.ndarray, sources: slice) -> bool:
         """Return False, and change nothing, if a tensor has changed its form."""
         tensors: list[Any] = list(map(getitem, self._holders, self._keys))
-        if list(map(_form, tensors)) != self._forms:
+        if list(map(describe, tensors)) != self._forms:
             return False
         stacked = torch.stack(tensors).contiguous()
         self._rows.copy_to(stacked, targets, sources)
@@ -87,7 +86,7 @@ class Pool:
             elif column.in_place or column.axis or live.requires_grad or live.shape != column.values.shape:
                 self._others[path] = column
             else:
-                alike[_form(live)][path] = column
+                alike[describe(live)][path] = column
         self._bundles = [_Bundle(columns, slots, form) for form, columns in alike.items()]
 
     def take(self, targets: np.ndarray) -> dict[Key, Tensor]:
