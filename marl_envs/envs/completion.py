@@ -114,8 +114,8 @@ def complete_reset(
     if surely_full(touched):
         leaves = {key: outputs[key] if key in whole else outputs[key].clone() for key in keys}
     else:
-        old, mask = current_or_zeros(specs, state), as_tensor(touched, specs.device)
-        leaves = {key: outputs[key] if key in whole else where(mask, outputs[key], old[key]) for key in keys}
+        old, overlay = current_or_zeros(specs, state), _overlay(touched, specs.device)
+        leaves = {key: outputs[key] if key in whole else overlay(old[key], outputs[key]) for key in keys}
         signals = dict(signals)
         for group, key in specs.masks.items():
             fresh = specs.levels[group].spread(touched)[..., 0]
@@ -176,8 +176,26 @@ def publish(
     return Outcome(leaves, EpisodeState(current, flags, before, acting, any_flags, state.unstarted, new_version()))
 
 
+# On the CPU these two go through NumPy, which takes a fraction of torch's time on small tensors.
+
+
+def _overlay(touched: Array, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return a function that lays the `touched` envs' rows of a new leaf over a copy of the old one."""
+    mask = as_tensor(touched, device)
+    rows = np.nonzero(touched[..., 0]) if type(touched) is np.ndarray and device == CPU else None
+
+    def overlay(old: Tensor, new: Tensor) -> Tensor:
+        if rows is None or old.requires_grad or new.requires_grad or old.dtype is torch.bfloat16:
+            return where(mask, new, old)
+        merged = old.numpy().copy()
+        merged[rows] = new.numpy()[rows]
+        return torch.from_numpy(merged)
+
+    return overlay
+
+
 def _open_where_idle(legal: Tensor, mask: Tensor, acting: Array) -> Tensor:
-    """Return an action mask that is all True for agents that do not act. On the CPU, NumPy does that faster."""
+    """Return an action mask that is all True for agents that do not act."""
     if not (legal.is_cpu and type(acting) is np.ndarray):
         return where(mask[..., None], legal, legal.new_ones(()))
     opened = legal.numpy().copy()
