@@ -306,7 +306,7 @@ def reset_each(stepper: Stepper, masks: Masks, inputs: Leaves, options: Sequence
 
 def _copy_on_host(value: torch.Tensor) -> torch.Tensor:
     """Copy through NumPy if possible. It is faster, and glibc cannot reuse torch's large blocks, so the heap grows."""
-    plain = value.is_cpu and not value.requires_grad and value.dtype is not torch.bfloat16
+    plain = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad and value.dtype != torch.bfloat16
     return torch.from_numpy(to_host(value).copy()) if plain else value.clone()
 
 

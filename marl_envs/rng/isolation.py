@@ -187,8 +187,6 @@ def _given_back(name: str, generator: Any) -> Any:
 
 def _is_alone() -> bool:
     """Say whether no other thread can draw."""
-    if threading.active_count() == 1:
-        return True
     current = threading.current_thread()
     return all(thread is current or _is_quiet(thread) for thread in threading.enumerate())
 

@@ -97,7 +97,7 @@ class StateGuard:
                 and all(map(is_, map(vars, self._objects), self._dicts))
                 and list(map(tuple, self._mappings)) == self._orders
                 and self._sets == self._set_contents
-                and (not self._arrays or list(map(_contents, self._arrays)) == self._array_contents)
+                and list(map(_contents, self._arrays)) == self._array_contents
             )
         except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
             return False

@@ -141,8 +141,6 @@ def summarise(sim: Sim, slots: dict[Path, Slot]) -> dict[Path, Any]:
 
 def differences(before: dict[Path, Any], after: dict[Path, Any]) -> list[Path]:
     """Return the paths at which two summaries differ, those that only one of them has included."""
-    if before == after:
-        return []
     return [path for path in before | after if path not in before or path not in after or before[path] != after[path]]
 
 

@@ -456,3 +456,20 @@ def test_a_scenarios_own_action_mask_is_never_padded_into_the_wrong_places(fault
 
     with pytest.raises(ValueError, match="action_mask for 'agent_0'.*cannot be padded"):
         VmasEnv(Masked, 2, pad=True, continuous_actions=False, multidiscrete_actions=True).reset()
+
+
+def test_the_hooks_of_a_subclass_get_tensordicts():
+    class Halved(VmasEnv):
+        def _step(self, tensordict):
+            return super()._step(tensordict.set(("agents", "action"), tensordict["agents"]["action"] / 2))
+
+        def _reset(self, tensordict):
+            assert tensordict["_reset"].shape == (3, 1)
+            return super()._reset(tensordict)
+
+    def observations(kind, push):
+        env = kind("simple_spread", 3, seed=0)
+        steps = env.rollout(3, lambda td: td.set(("agents", "action"), torch.full((3, 3, 2), push)))
+        return steps["next", "agents", "observation"]
+
+    assert torch.equal(observations(Halved, 1.0), observations(VmasEnv, 0.5))
