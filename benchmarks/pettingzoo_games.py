@@ -68,8 +68,8 @@ def gather() -> Any:
     return parallel_env()
 
 
-def ours(make: Callable[[], Any], copies: int, steps: int) -> Work:
-    env = me.SerialEnv(copies, lambda: PettingZooEnv(make()))
+def ours(make: Callable[[], Any], copies: int, steps: int, state: bool | None = None) -> Work:
+    env = me.SerialEnv(copies, lambda: PettingZooEnv(make(), state=state))
     env.set_seed(0)
     batches = iter(me.Collector(env, frames_per_batch=copies * steps))
     return lambda: next(batches).numel()
@@ -224,6 +224,11 @@ def run(clock: Callable[[], float] = time.perf_counter) -> Iterator[Result]:
     yield Result(name, 100 * rates["ours"] / rates["raw"], "%", at_least=80, detail=_detail(rates))
     name = "magent2/gather, against a raw loop that also stores them once (a batch holds them twice)"
     yield Result(name, 100 * rates["ours"] / rates["raw, storing"], "%", detail=_detail(rates))
+    # The adapter builds the state faster than the game does. Without it, what shows is the cost of storing.
+    contenders = {"ours": ours(gather, 1, 20, state=False), "raw": raw_parallel(gather, 1, 20, state=False)}
+    rates = race(contenders, rounds=22, seconds=0, warm_ups=3, clock=clock)
+    name = "magent2/gather without state(), against a raw loop that reads the same observations"
+    yield Result(name, 100 * rates["ours"] / rates["raw"], "%", detail=_detail(rates))
 
     def connect_four() -> Any:
         return pettingzoo.make("aec", "classic/connect_four")
