@@ -298,7 +298,7 @@ def test_workers_whose_factories_fix_one_seed_get_streams_of_their_own(wrap):
         ({"factories": []}, TypeError, "a function for each worker"),
         ({"factories": [arena()]}, TypeError, "a function for each worker"),
         ({"factories": [dict]}, TypeError, "not an EnvBase"),
-        ({"factories": [arena, lambda: Arena((2,), lives=(1,))]}, ValueError, "worker 1's env differ"),
+        ({"factories": [arena, lambda: Arena((2,), lives=(1,))]}, ValueError, "specs of worker 1 differ"),
         ({"frames_per_batch": 6}, ValueError, "=6 must be a multiple of the number of envs in all workers, 4.*4 or 8"),
         ({"policy": nn.LazyLinear(2)}, ValueError, "policy.weight is still lazy"),
         ({"policy": threading.Lock().acquire}, TypeError, "policy cannot be sent"),
