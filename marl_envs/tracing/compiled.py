@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marl_envs.tracing import kernels
+from marl_envs.tracing import internals, kernels
 from marl_envs.tracing.cuda import Replay
 from marl_envs.tracing.engine import Engine
 from marl_envs.tracing.guard import StateGuard, describe
@@ -102,6 +102,8 @@ class CompiledFunction:
         actions, checked = dict(actions), None
         if any(action.requires_grad for action in actions.values()):
             self._fall_back("one of its arguments needs gradients: detach it, or reach it through an attribute")
+        elif self._current and any(map(internals.has_hooks, self._current[1].tensors)):
+            self._fall_back("a parameter has a hook on its gradient")
         while firsts:
             actions[next(iter(actions))], done = firsts[0], 0
             if self.reason is not None:

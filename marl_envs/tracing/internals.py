@@ -101,6 +101,11 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def has_hooks(tensor: Tensor) -> bool:
+    """Return whether a function has been registered for the tensor's gradient."""
+    return bool(tensor._backward_hooks)
+
+
 def calls_python(outputs: Iterable[Tensor]) -> bool:
     """Return whether the backward pass from `outputs` runs code that was written in Python."""
     seen, stack = set[Any](), [output.grad_fn for output in outputs]
@@ -108,7 +113,7 @@ def calls_python(outputs: Iterable[Tensor]) -> bool:
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
             stack += [earlier for earlier, _ in node.next_functions]
-    hooked = (getattr(node, "variable", None) is not None and node.variable._backward_hooks for node in seen)
+    hooked = (getattr(node, "variable", None) is not None and has_hooks(node.variable) for node in seen)
     return any(hooked) or any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)
 
 

@@ -193,6 +193,14 @@ def test_ctrl_c_keeps_the_minibatches_that_are_done(recorded_graph_only, monkeyp
     twins.compare()
 
 
+def test_a_hook_that_comes_late(recorded_graph_only):
+    twins = Twins()
+    twins.train()
+    twins.change(lambda each: each.net[0].weight.register_hook(torch.neg))
+    with pytest.warns(UserWarning, match="a hook on its gradient"):
+        twins.train()
+
+
 def attention(trainer, out):
     return nn.functional.scaled_dot_product_attention(*[out[:, None]] * 3).square().mean()
 

@@ -121,7 +121,7 @@ ROUNDED = {
     "softmax": lambda r, a, b: r.choice([torch.softmax, torch.log_softmax, torch.logsumexp])(a / 8, axis(r, a)),
     "mean": lambda r, a, b: r.choice([torch.mean, torch.norm])(a / 8, dim=axes(r, a)),
     "layer_norm": lambda r, a, b: F.layer_norm(a / 8, a.shape[-1:], eps=0.1),
-    "divide": lambda r, a, b: (a / b).tanh(),
+    "divide": lambda r, a, b: (a / (b + 0.5)).tanh(),
 }
 
 
