@@ -113,7 +113,9 @@ class Recorder:
             raise NotCompilable(f"uses a tensor that is not a dense one on {self.device}")
         if id(tensor) in self.fixed and id(tensor) not in self._numbers:
             return self._bind(tensor, View(Buffer(self.graph.constant(tensor), borrowed=True), (), tuple(tensor.shape)))
-        node, value = self.graph.input(tensor, turn=not isinstance(tensor, torch.nn.Parameter))
+        # An axis of a weight or of a replay buffer may have the batch's size by chance.
+        turn = not isinstance(tensor, torch.nn.Parameter) and tensor.shape[:1] <= (self.graph.batch,)
+        node, value = self.graph.input(tensor, turn)
         buffer = Buffer(value, self._numbers.get(id(tensor)))
         if buffer.source is None:
             self.stranger = self.stranger or NotCompilable("uses a tensor that is kept where it cannot be watched")

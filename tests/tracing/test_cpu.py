@@ -170,6 +170,16 @@ def test_one_flattened_row_broadcasts_against_many():
     check({"sum": lambda x, many: x.flatten(0, 1) + many}, torch.randn(1, 1, 5), torch.randn(3, 5))
 
 
+def test_a_buffer_that_is_only_indexed_is_not_copied(monkeypatch):
+    sizes, allocate = [], lowering.allocate
+    monkeypatch.setattr(
+        lowering, "allocate", lambda shape, *rest: sizes.append(math.prod(shape)) or allocate(shape, *rest)
+    )
+    functions = {"rows": lambda i, buffer: buffer[i], "entries": lambda i, buffer: buffer[1:][i, i % 4]}
+    check(functions, torch.randint(99, (4,)), buffer := torch.randn(101, 4, 3)[1:])
+    assert [size for size in sizes if size > 100] == [buffer.numel()]  # the input itself
+
+
 def layers(x, first, second, table, index):
     return F.linear(F.linear(x, first, first[:, 0]).relu(), second)
 

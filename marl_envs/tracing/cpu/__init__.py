@@ -14,11 +14,13 @@ import torch
 from torch import Tensor, fx
 
 from marl_envs.tracing.cpu import compiler
-from marl_envs.tracing.cpu.loops import Eager, Load
+from marl_envs.tracing.cpu.loops import Array, Eager, Load
 from marl_envs.tracing.cpu.lowering import Lowering
 from marl_envs.tracing.cpu.schedule import schedule
 from marl_envs.tracing.cpu.source import Source
 from marl_envs.tracing.graph import swap
+
+_Call = Callable[[int, list[Tensor]], None]  # It takes the address of the arrays' addresses, and the caller's tensors.
 
 
 class CpuKernel:
@@ -26,7 +28,7 @@ class CpuKernel:
 
     def __init__(self, module: fx.GraphModule, examples: list[Tensor], batch: int) -> None:
         lowered = Lowering(module, examples, batch)
-        outside = dict.fromkeys(load.array for load in (*lowered.inputs, *lowered.outputs))
+        outside = {load.array: i for i, load in enumerate((*lowered.inputs, *lowered.outputs))}
         planned = schedule(lowered.steps, outside, batch)
         self.source = source = Source(planned, [*outside, *planned.whole], batch, lowered.threads)
         self._library = compiler.load(source.text)
@@ -36,7 +38,7 @@ class CpuKernel:
         )
         self._addresses = array("Q", map(Tensor.data_ptr, self._memory.values()))
         self._blanks = [torch.empty(load.layout.shape, dtype=load.dtype, device="cpu") for load in lowered.outputs]
-        self._calls = [self._native(call) if isinstance(call, str) else self._eager(call) for call in source.calls]
+        self._calls = [self._native(x) if isinstance(x, str) else self._eager(x, outside) for x in source.calls]
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         outputs = list(map(torch.empty_like, self._blanks))
@@ -48,21 +50,25 @@ class CpuKernel:
         tensors = [*inputs, *outputs]
         addresses = array("Q", map(Tensor.data_ptr, tensors)) + self._addresses
 
-        def run(kept: object = tensors) -> None:
+        def run() -> None:
             for call in self._calls:
-                call(addresses.buffer_info()[0])
+                call(addresses.buffer_info()[0], tensors)
 
         return run
 
-    def _native(self, name: str) -> Callable[[int], None]:
+    def _native(self, name: str) -> _Call:
         function, scratch = getattr(self._library, name), self._scratch.data_ptr()
         function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p), None
-        return lambda addresses: function(addresses, scratch)
+        return lambda addresses, _: function(addresses, scratch)
 
-    def _eager(self, step: Eager) -> Callable[[int], None]:
-        targets, args, kwargs = swap((step.targets, step.args, step.kwargs), Load, self._tensor)
+    def _eager(self, step: Eager, numbers: dict[Array, int]) -> _Call:
+        def own(load: Load) -> Tensor | Load:
+            return _view(self._memory[load.array], load) if load.array in self._memory else load
 
-        def call(_: int) -> None:
+        targets, *operands = swap((step.targets, step.args, step.kwargs), Load, own)
+
+        def call(_: int, tensors: list[Tensor]) -> None:
+            args, kwargs = swap(operands, Load, lambda load: _view(tensors[numbers[load.array]], load))
             with torch.autocast("cpu", enabled=False):  # The graph has its casts already.
                 results: Any = step.op(*args, **kwargs)
             for target, result in zip(targets, [results] if torch.is_tensor(results) else results, strict=False):
@@ -71,5 +77,7 @@ class CpuKernel:
 
         return call
 
-    def _tensor(self, load: Load) -> Tensor:
-        return self._memory[load.array].as_strided(load.layout.shape, load.layout.stride())
+
+def _view(whole: Tensor, load: Load) -> Tensor:
+    layout = load.layout
+    return whole.as_strided(layout.shape, layout.stride(), whole.storage_offset() + layout.storage_offset())

@@ -144,7 +144,7 @@ class Routine:
 
 @dataclass(frozen=True, eq=False)
 class Eager:
-    """An operator that torch runs between two calls of the generated code. Its tensors are whole arrays."""
+    """An operator that torch runs between two calls of the generated code."""
 
     targets: list[Load | None]
     op: Any

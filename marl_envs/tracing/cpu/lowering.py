@@ -81,8 +81,7 @@ class Lowering:
             {user.args[1]: user.meta["form"] for user in node.users} if several else {0: (shape, dtype)}
         )
         targets = [allocate(*forms[i]) if i in forms else None for i in range(max(forms) + 1)]
-        operand = self._matrix if op in (aten.mm.default, aten.addmm.default) else self._contiguous
-        self.steps.append(Eager(targets, op, *swap((args, kwargs), Expression, operand)))
+        self.steps.append(Eager(targets, op, *swap((args, kwargs), Expression, self._operand)))
         return targets if several else targets[0]
 
     def _compute(self, op: Any, shape: Any, dtype: torch.dtype, args: Any, kwargs: dict[str, Any]) -> Expression:
@@ -143,10 +142,10 @@ class Lowering:
     def _contiguous(self, value: Expression) -> Load:
         return self._write(allocate(value.layout.shape, value.dtype), value)
 
-    def _matrix(self, value: Expression) -> Load:
-        """Store an operand of torch's matrix product, which takes a transposed one as readily."""
-        turned = value.layout.ndim == 2 and value.layout.stride(0) == 1
-        return self._contiguous(value.viewed(Tensor.t)).viewed(Tensor.t) if turned else self._contiguous(value)
+    def _operand(self, value: Expression) -> Load:
+        """Return a tensor for torch. An input, which may be a whole replay buffer, is left where it is."""
+        given = isinstance(value, Load) and not value.offsets and any(value.array is x.array for x in self.inputs)
+        return self._in_memory(value) if given else self._contiguous(value)
 
     def _filled(self, shape: Sequence[int], number: Any, dtype: torch.dtype) -> Load:
         filled = self._contiguous(constant(number, dtype, [math.prod(shape)]))
