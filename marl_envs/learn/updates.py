@@ -13,6 +13,7 @@ from marl_envs.tracing.compiled import CompiledFunction
 from marl_envs.tracing.guard import describe
 
 MAX_SIZES = 4  # of minibatch; each is compiled for
+_TOO_MANY = f"its minibatches come in more than {MAX_SIZES} sizes"
 
 
 class _Update(CompiledFunction):
@@ -57,17 +58,16 @@ class CompiledUpdate:
     def __call__(self, minibatches: Iterable[Tensor], *others: Tensor) -> None:
         """Do `update(minibatch, *others)` for each of `minibatches`, which are all taken first."""
         minibatches = list(minibatches)
-        if not all(isinstance(each, Tensor) for each in (*minibatches, *others)) or any(
-            not m.ndim for m in minibatches
-        ):
+        if not (all(map(torch.is_tensor, (*minibatches, *others))) and all(each.ndim for each in minibatches)):
             raise TypeError("Expected minibatches that are tensors with an entry for each row, and then tensors.")
         with torch.no_grad():
             for _, group in itertools.groupby(minibatches, describe):
                 alike = list(group)
                 arguments = {("arguments", i): each for i, each in enumerate((alike[0], *others))}
                 size = len(alike[0])
-                if self.compiled and size and size not in self._by_size and len(self._by_size) < MAX_SIZES:
-                    self._by_size[size] = _Update(self._eager, self._eager, size, alike[0].device)
+                if self.compiled and size and size not in self._by_size:
+                    obstacle = _TOO_MANY if len(self._by_size) == MAX_SIZES else None
+                    self._by_size[size] = _Update(self._eager, self._eager, size, alike[0].device, obstacle)
                 if self.compiled and size in self._by_size:
                     self._by_size[size].repeat(alike, arguments)
                 else:

@@ -1,7 +1,9 @@
 """The compiled collector gives the plain one's batches."""
 
+import copy
 import io
 import os
+import pickle
 import tempfile
 from functools import partial
 
@@ -105,6 +107,15 @@ def test_batches_of_one_step_and_a_reset_of_the_collector():
     twins.change(me.Collector.reset)
     twins.compare(6)
     twins.assert_fused(eager_steps=2)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_goes_on_as_the_original_does(duplicate):
+    original = collector(Walkers(noise=0.1), Actor("categorical", cell="GRUCell"))
+    next(original)
+    other = duplicate(original)
+    assert_same(next(other), next(original), tolerance=0)
+    assert other.compiled and other._fused.steps == 12
 
 
 def test_inference_mode():

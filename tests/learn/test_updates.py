@@ -94,8 +94,10 @@ def test_changed_numbers_draws_and_other_sizes(recorded_graph_only):
     twins.train([19, 19, 19, 7, 7, 7, 19])
     twins.change(lambda each: setattr(each, "lr", 0.01))
     twins.train([19] * 3)
-    twins.train(range(1, 6))  # more sizes than are compiled for
     assert twins.compiled_steps == 5
+    with pytest.warns(UserWarning, match="more than 4 sizes"):
+        twins.train(range(1, 6))
+    assert not twins.update.compiled
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,7 @@ class FusedRollout:
         self.steps = 0
         """How many steps the graph has taken."""
         self._step, self._device = FusedStep(stepper), stepper.specs.device
+        self._policy_device = policy_device
         missing = kernels.missing_tool(self._device) if self.backend is kernels.compiled else None
         # Without Triton the graph runs one operator at a time, which still spares a GPU the waits.
         uncompiled = missing and self._device.type == "cuda"
@@ -114,6 +115,12 @@ class FusedRollout:
             self._forced, self._graphs, self._current = self._answers, {}, None
             if state["reason"] is not None:
                 self.fall_back(state["reason"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy goes on as a resumed run does, with graphs of its own."""
+        return type(self), (self._step.stepper, self._policy_device), self.state_dict()
+
+    __setstate__ = load_state_dict
 
     @contextlib.contextmanager
     def eager_step(self, loop: RolloutLoop) -> Iterator[None]:
