@@ -91,6 +91,14 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
+def allocator(forms: Sequence[tuple[Sequence[int], torch.dtype]]) -> Callable[[], list[Tensor]]:
+    """Return a function that makes an empty CPU tensor of each shape and dtype, without the dispatcher's cost."""
+    shapes, dtypes = [tuple(shape) for shape, _ in forms], [dtype for _, dtype in forms]
+    strides = [torch.empty(shape, device="meta").stride() for shape in shapes]
+    empty: Any = torch._C._dynamo.guards._empty_strided_cpu
+    return lambda: list(map(empty, shapes, strides, dtypes))
+
+
 def has_memory(tensor: Tensor) -> bool:
     """Return False for a tensor that only wraps another, such as one that `vmap` has left in a module."""
     return bool(torch._C._has_storage(tensor))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from marl_envs.tracing import internals
 from marl_envs.tracing.cpu import compiler
 from marl_envs.tracing.cpu.loops import Array, Eager, Load
 from marl_envs.tracing.cpu.lowering import Lowering
@@ -37,11 +38,11 @@ class CpuKernel:
             lowered.threads, source.scratch_size, compiler.LANES, dtype=torch.int32, device="cpu"
         )
         self._addresses = array("Q", map(Tensor.data_ptr, self._memory.values()))
-        self._blanks = [torch.empty(load.layout.shape, dtype=load.dtype, device="cpu") for load in lowered.outputs]
+        self._new_outputs = internals.allocator([(load.layout.shape, load.dtype) for load in lowered.outputs])
         self._calls = [self._native(x) if isinstance(x, str) else self._eager(x, outside) for x in source.calls]
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
-        outputs = list(map(torch.empty_like, self._blanks))
+        outputs = self._new_outputs()
         self.bind(inputs, outputs)()
         return outputs
 
