@@ -77,12 +77,13 @@ class ValueNorm(nn.Module):
         entries = values.new_empty(()).expand(values.shape[: values.ndim - self.mean.ndim])
         counted = None if mask is None else _align(mask, entries).flatten()
         if seen.device.type == "cpu":
-            seen = seen if counted is None else seen[counted]
+            seen = seen if counted is None or counted.all() else seen[counted]
             if not len(seen):
                 return
-            if not seen.isfinite().all():
+            size, mean = seen.new_full((), len(seen)), seen.mean(0)
+            if not mean.isfinite().all():
                 raise ValueError("ValueNorm got NaN or infinite values and is unchanged. Check the rewards and critic.")
-            size, mean, var = seen.new_full((), len(seen)), seen.mean(0), seen.var(0, correction=0)
+            var = (seen - mean).square_().mean(0)
         else:
             size, mean, var = _masked_moments(seen, counted)
         count = self.count * self.decay + size

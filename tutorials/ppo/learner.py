@@ -132,11 +132,14 @@ class Learner(nn.Module):
         return self.critic_body(features)
 
     @torch.no_grad()
-    def rows(self, batch: TensorDictBase, args: Namespace, playing: Tensor | None = None) -> Rows:
-        """Estimate the advantages of a batch `[envs, steps]`. Only the agents in `playing`, `[envs, 1, n]`, learn."""
+    def rows(self, batch: TensorDictBase, args: Namespace, playing: Tensor | None = None, value: Any = None) -> Rows:
+        """Estimate the advantages of a batch `[envs, steps]`. Only the agents in `playing`, `[envs, 1, n]`, learn.
+
+        `value` stands in for the method of that name.
+        """
         group, inputs = self.group, self.critic_inputs(batch)
         for data, seen in ((batch, inputs), (batch["next"], self.critic_inputs(batch["next"]))):
-            data[*group, "state_value"] = self.value_norm.denormalize(self.value(*seen))
+            data[*group, "state_value"] = self.value_norm.denormalize((value or self.value)(*seen))
         learn.gae(batch, group, gamma=args.gamma, lmbda=args.lmbda, team=() if args.team_reward else None)
 
         # The actor learns from moves. The critic also learns while an agent waits, since a batch may end there, and

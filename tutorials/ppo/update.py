@@ -14,18 +14,37 @@ from .learner import Learner, Rows
 MAX_NORM, BETAS, EPS = 1.0, (0.9, 0.999), 1e-5
 
 
+class CompiledCritic:
+    """Gives what `learner.value` does on a batch, `[envs, steps, ...]`, by compiled code."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner, self.write = learner, learn.CompiledUpdate(self.write_values)
+
+    def __call__(self, own: list[Tensor], state: list[Tensor], memory: Tensor | None) -> Tensor:
+        values = own[0].new_empty(*own[0].shape[:-1], 1)
+        inputs = (values, *own, *state, *([] if memory is None else [memory]))
+        self.write([own[0].flatten(0, 1)], *(each.flatten(0, 1) for each in inputs))
+        return values
+
+    def write_values(self, _: Tensor, values: Tensor, *inputs: Tensor) -> None:
+        own, state = (1 + len(reader.images) if reader else 0 for reader in (self.learner.own, self.learner.state))
+        with torch.no_grad():
+            values.copy_(self.learner.value(inputs[:own], inputs[own : own + state], *inputs[own + state :] or [None]))
+
+
 class PPO:
     """Updates each learner of a policy from a batch."""
 
     def __init__(self, policy: nn.Sequential, args: Namespace) -> None:
         self.policy, self.args = policy, args
         self.optimizer = torch.optim.Adam(policy.parameters(), args.lr, BETAS, EPS, fused=True)
+        self.critics = {learner: CompiledCritic(learner) for learner in policy if args.compile}
         self.compiled_steps: dict[Learner, learn.CompiledUpdate] = {}
 
     def update(self, batch: TensorDictBase, progress: float, playing: Tensor | None = None) -> dict[str, float]:
         """Learn from `batch`, with `progress` of the run done. With --tensorboard, return the loss's terms after it."""
         args, report = self.args, {}
-        work = {learner: learner.rows(batch, args, playing) for learner in self.policy}
+        work = {learner: learner.rows(batch, args, playing, self.critics.get(learner)) for learner in self.policy}
         moves = work[self.policy[0]].moves
         self.optimizer.param_groups[0]["lr"] = args.lr * (1 - progress)
         lr = torch.full((), args.lr * (1 - progress), device=moves.device)

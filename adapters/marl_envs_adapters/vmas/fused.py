@@ -136,7 +136,7 @@ class FusedVmas(EnvSupport):
         lasts = reserve is not None and self._filled and env._in_own_modes(env._resets.pooled_starts_hold)
         left = int(reserve.size - reserve.used) if reserve and lasts else 0
         if left < min(wanted, self._room - envs):
-            goal = max(wanted, _STRETCHES * episodes if lasts else 0)
+            goal = max(wanted, _STRETCHES * wanted if lasts else 0)
             count = min(math.ceil((goal - left) / envs), (self._room - left) // envs)
             batches = env._in_own_modes(env._resets.pooled_starts, count)
             batches = [reserve.waiting(self._paths), *batches] if batches and reserve and left else batches

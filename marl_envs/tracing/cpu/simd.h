@@ -245,3 +245,27 @@ template <int64_t LENGTH, int N, class Store> OUTLINE void gather_rows(const flo
         UNROLLED for (int i = 0; i < LANES; i++) store(first + i, block[i]);
     }
 }
+
+template <int... I> INLINE void store_pairs(float* to, f32 a, f32 b, std::integer_sequence<int, I...>) {
+    store<LANES, 1>(to, SHUFFLE(a, b, (I / 2 + I % 2 * LANES)...));
+    store<LANES, 1>(to + LANES, SHUFFLE(a, b, (LANES / 2 + I / 2 + I % 2 * LANES)...));
+}
+
+// Element i of each lane's row is given(i). The rows follow each other, and have 2 floats or at least LANES.
+template <int64_t LENGTH, class Given> OUTLINE void store_rows(float* to, Given given) {
+    if constexpr (LENGTH == 2) store_pairs(to, given(0), given(1), std::make_integer_sequence<int, LANES>());
+    else for (int64_t next = 0; next < LENGTH; next += LANES) {
+        int64_t first = next + LANES < LENGTH ? next : LENGTH - LANES;
+        f32 block[LANES];
+        for (int i = 0; i < LANES; i++) block[i] = given(first + i);
+        transpose_block(block);
+        UNROLLED for (int i = 0; i < LANES; i++) store<LANES, 1>(to + i * LENGTH + first, block[i]);
+    }
+}
+
+// Every second float, such as x of each position. The two loads overlap, so as to end with the last lane's.
+template <int... I> INLINE f32 load_alternate(const float* from, std::integer_sequence<int, I...>) {
+    f32 a = load<LANES, 1>(from), b = load<LANES, 1>(from + LANES - 1);
+    return SHUFFLE(a, b, (2 * I + (2 * I >= LANES))...);
+}
+INLINE f32 load_alternate(const float* from) { return load_alternate(from, std::make_integer_sequence<int, LANES>()); }

@@ -1,5 +1,6 @@
 """Writes the C++ of a schedule."""
 
+import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -86,7 +87,7 @@ class Source:
 
     def _loop(self, step: Loop) -> str:
         *sizes, length = step.value.layout.shape
-        if rows := self._rows(step):
+        if rows := self._rows(step) or self._into_rows(step):
             return rows
         loops = [f"for (int64_t i{dim} = 0; i{dim} < {size}; i{dim}++)" for dim, size in enumerate(sizes)]
         outer, inner = loops[: len(loops) - step.reduced], loops[len(loops) - step.reduced :]
@@ -116,6 +117,20 @@ class Source:
         return (
             f"{{ {body} gather_rows<{sizes[0]}, {min(length, LANES)}>({self._start(value)}, {offsets},\n"
             f"[=](int64_t i0, f32 row) ALWAYS {{ {self._store(step.target, 'row')} }}); }}"
+        )
+
+    def _into_rows(self, step: Loop) -> str | None:
+        """Return a store of each env's row as a whole, if the target has the batch as its first axis."""
+        target, (*sizes, length) = step.target, step.value.layout.shape
+        count = math.prod(sizes)
+        fits = target.dtype == torch.float32 and length == self._batch >= LANES and (count == 2 or count >= LANES)
+        if not fits or step.reduction or not target.layout.movedim(-1, 0).is_contiguous():
+            return None
+        places = " ".join(f"int64_t i{d} = i / {target.layout.stride(d)} % {size};" for d, size in enumerate(sizes))
+        body, value = self._evaluate(step.value)
+        return (
+            f"store_rows<{count}>({self._start(target)} + tile.lane * {count},\n"
+            f"[=](int64_t i) ALWAYS {{ {places} {body} return {value}; }});"
         )
 
     def _product(self, step: Product) -> str:
@@ -150,6 +165,8 @@ class Source:
                 code = term.code.format(*map(name, term.operands))
             elif term.array in self._schedule.scratch:
                 code = self._in_scratch(term)
+            elif _is_alternate(term):
+                code = f"load_alternate({self._start(term)}{_indexed(term, 1)} + tile.lane * 2)"
             elif term.offsets:
                 code = f"gather{self._in_memory(term)}, {name(term.offsets)})"
             else:
@@ -180,6 +197,15 @@ class Source:
     def _in_scratch(self, load: Load) -> str:
         start = f"({TYPES[load.dtype].vector}*)(scratch + {self._schedule.scratch[load.array]})"
         return f"({start})[{load.layout.storage_offset() // self._batch}{_indexed(load, self._batch)}]"
+
+
+def _is_alternate(load: Load) -> bool:
+    return (
+        load.dtype == torch.float32
+        and load.layout.stride(-1) == 2
+        and load.layout.shape[-1] >= LANES
+        and not load.offsets
+    )
 
 
 def _indexed(load: Load, unit: int) -> str:
