@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tensordict.nn import InteractionType, interaction_type, set_interaction_type
 
-import marl_envs.rng as rng
+from marl_envs import rng
 from marl_envs.collectors.base import BatchSize, CollectorBase, ResetOptions, open_collectors, steps_per_batch
 from marl_envs.collectors.dry_run import undisturbed
 from marl_envs.collectors.episodes import EpisodeRecorder, Frames, padded, piece_length, require_room

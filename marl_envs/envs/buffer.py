@@ -17,6 +17,8 @@ from marl_envs.memory import require_memory
 from marl_envs.recycling import Recycler
 from marl_envs.transfer import moved
 
+_MANY_ENVS = 256
+
 
 class _Column(NamedTuple):
     """One key's storage, with time first. On the CPU it is an array, as NumPy writes small rows far faster."""
@@ -24,6 +26,8 @@ class _Column(NamedTuple):
     rows: Any
     form: Form
     on_host: bool
+    records: np.ndarray | None
+    """For many envs, `rows` as `[T, envs]` with each env's entry as one element, which NumPy copies faster."""
 
 
 class BatchBuffer:
@@ -128,7 +132,10 @@ class BatchBuffer:
     def _store(self, key: Key, tensor: Tensor) -> None:
         self._stored[key], on_host, side = tensor, self._is_on_host(tensor.dtype), key[0] == "next"
         rows = tensor.movedim(len(self.batch_size), 0)
-        self._columns[side][key[side:]] = _Column(rows.numpy() if on_host else rows, self.forms[key], on_host)
+        records, envs = None, self.batch_size.numel()
+        if on_host and envs >= _MANY_ENVS and tensor.numel():
+            records = np.ndarray((envs, self.length), f"V{tensor.nbytes // envs // self.length}", tensor.numpy()).T
+        self._columns[side][key[side:]] = _Column(rows.numpy() if on_host else rows, self.forms[key], on_host, records)
 
     def _write(self, side: int, time: int, leaves: Leaves, any_flags: bool) -> None:
         columns, clear = self._columns[side], () if any_flags else self._specs.no_flags
@@ -142,7 +149,7 @@ class BatchBuffer:
         for key, value in moved(leaves, self.device).items():
             if key in clear:
                 continue
-            rows, (shape, dtype), on_host = columns[key]
+            rows, (shape, dtype), on_host, records = columns[key]
             if value.shape != shape or value.dtype != dtype:
                 value = self._fitted(("next",) * side + key, value)
             if value.requires_grad and torch.is_grad_enabled():
@@ -152,8 +159,12 @@ class BatchBuffer:
             else:
                 array = to_host(value)
                 # Most leaves are flags, and most flags are clear: looking is cheaper than a scattered write.
-                if dtype is not torch.bool or np.count_nonzero(array):
+                if dtype is torch.bool and not np.count_nonzero(array):
+                    continue
+                if records is None:
                     rows[time] = array
+                else:
+                    records[time] = np.frombuffer(np.ascontiguousarray(array), records.dtype)
 
     def _add_keys(self, new: Leaves) -> None:
         self.expect(policy_forms(new))

@@ -99,11 +99,6 @@ def allocator(forms: Sequence[tuple[Sequence[int], torch.dtype]]) -> Callable[[]
     return lambda: list(map(empty, shapes, strides, dtypes))
 
 
-def has_memory(tensor: Tensor) -> bool:
-    """Return False for a tensor that only wraps another, such as one that `vmap` has left in a module."""
-    return bool(torch._C._has_storage(tensor))
-
-
 def base_of(tensor: Tensor) -> Tensor | None:
     """Return the tensor that this one is a view of, if torch has kept track."""
     return tensor._base

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import marl_envs.rng as rng
+from marl_envs import rng
 from marl_envs.tracing import internals, kernels, rounding, views
 from marl_envs.tracing.graph import Graph, Node, aten
 from marl_envs.tracing.guard import StateGuard
@@ -175,9 +175,10 @@ def shared_with(sources: Sequence[Tensor], written: Sequence[int], among: Sequen
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
-    if not internals.has_memory(tensor):
+    try:
+        start = tensor.data_ptr()
+    except RuntimeError:  # It only wraps another tensor, as one does that `vmap` has left in a module.
         return 0, 0
-    start = tensor.data_ptr()
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
     last = sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride())

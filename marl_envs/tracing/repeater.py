@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import marl_envs.rng as rng
+from marl_envs import rng
 from marl_envs.tracing import cuda, kernels
 from marl_envs.tracing.graph import Node, Stored
 from marl_envs.tracing.recorder import Draw

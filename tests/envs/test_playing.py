@@ -6,6 +6,7 @@ from tensordict import TensorDict
 
 import marl_envs as me
 from tests.envs.test_base import Slider, pushing
+from tests.fused.parts import Walkers
 from tests.scripted import Arena, assert_same
 
 
@@ -116,3 +117,18 @@ def test_a_rollout_stores_actions_in_their_specs_dtype_as_a_collector_does():
 
     batch = next(me.Collector(Arena(), policy, frames_per_batch=2))
     assert Arena().rollout(2, policy)["agents", "action"].dtype == batch["agents", "action"].dtype == torch.int64
+
+
+@pytest.mark.parametrize("batch_size", [(300,), (2, 130)])
+def test_many_envs_are_stored_as_they_were_stepped(batch_size):
+    def policy(td):  # Its output is not contiguous.
+        td["agents", "note"] = td["agents", "observation"].transpose(-1, -2).contiguous().transpose(-1, -2) + 1
+        return td.set(("agents", "action"), td["agents", "observation"][..., 0].sign().long() + 1)
+
+    env, twin = Walkers(batch_size), Walkers(batch_size)
+    batch = next(me.Collector(env, policy, frames_per_batch=9 * env.batch_size.numel(), seed=0))
+    assert batch["next", "done"].any()
+    td = twin.reset(seed=0)
+    for step in batch.unbind(-1):
+        expected, td = twin.step_and_maybe_reset(policy(td))
+        assert (step.select(*expected.keys(True, True)) == expected).all()

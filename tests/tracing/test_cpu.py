@@ -180,6 +180,16 @@ def test_a_buffer_that_is_only_indexed_is_not_copied(monkeypatch):
     assert [size for size in sizes if size > 100] == [buffer.numel()]  # the input itself
 
 
+@pytest.mark.parametrize("envs", [35, pytest.param(5, marks=pytest.mark.slow)])
+def test_positions_and_rows_with_the_batch_first(envs):
+    functions = {
+        "pairs": lambda place, wide: torch.stack([-place[:, 1], place[:, 0]], 1),
+        "rows": lambda place, wide: wide * place[:, :1, None],
+        "neither": lambda place, wide: wide[:, :, 0] + place[:, 1:],
+    }
+    check(functions, torch.randn(envs, 2), torch.randn(envs, 3, 7))
+
+
 def layers(x, first, second, table, index):
     return F.linear(F.linear(x, first, first[:, 0]).relu(), second)
 

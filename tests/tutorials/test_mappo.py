@@ -253,11 +253,18 @@ def test_the_compiled_update_is_the_plain_one(tmp_path, monkeypatch, line):
     if line:
         monkeypatch.setattr(CompiledFunction, "backend", staticmethod(kernels.uncompiled))
     compiled, plain = (updated_twice(tmp_path, f"--epochs 2 {line} {flag}") for flag in ("--compile", ""))
-    for update in compiled.compiled_steps.values():
+    for update in (each.update for each in (*compiled.compiled_steps.values(), *compiled.critics.values())):
         assert update.compile_reason is None and all(each.compiled_steps for each in update._by_size.values())
     assert len(compiled.compiled_steps) == len(compiled.policy)
     torch.testing.assert_close(compiled.policy.state_dict(), plain.policy.state_dict(), atol=1e-5, rtol=1e-5)
     torch.testing.assert_close(*(ppo.optimizer.state_dict()["state"] for ppo in (compiled, plain)))
+
+
+def test_a_compiled_run_resumes_exactly(tmp_path):
+    line = "--env vmas:simple_spread max_steps=7 --compile --minibatches 2 --frames 120 --resume"
+    alone = train(tmp_path / "alone", line).state_dict()
+    train(tmp_path, line, stop=lambda _, point: point["frames"] == 60)
+    assert same_weights(train(tmp_path, line).state_dict(), alone)
 
 
 def test_it_trains_with_progress_bars_turned_off(tmp_path, monkeypatch):
@@ -270,7 +277,7 @@ def test_an_update_that_cannot_be_compiled_runs_plainly(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.warns(UserWarning, match="goes on uncompiled: no C") as caught:
         fallen_back = updated_twice(tmp_path, "--compile")
-    assert len(caught) == 1
+    assert len({str(each.message) for each in caught}) == 1
     plain = updated_twice(tmp_path, "")
     torch.testing.assert_close(fallen_back.policy.state_dict(), plain.policy.state_dict(), atol=1e-5, rtol=1e-5)
 
