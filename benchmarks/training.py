@@ -29,6 +29,8 @@ SEEDS, GOAL, MOST_FRAMES = (0, 1, 2), 2.7, 90_000
 SPREAD = "--env vmas:simple_spread continuous_actions=False max_steps=25 --compile --device cpu"
 SPREAD_BATCHES = {60: 60, 1024: 6}
 """For each number of envs, the batches of 25 steps to time."""
+TURNS = 5
+"""The runs of each side on simple_spread, taken in turn. Their median counts."""
 WARM_UP = -math.inf
 """As a goal, it ends a run with its first score, by when the caches hold all its compiled code."""
 
@@ -67,8 +69,11 @@ def timed(script: str, arguments: str, goal: float = math.inf, device: str = "cp
 def against_jaxmarl(num_envs: int) -> Result:
     """Compare frames a second on simple_spread, with the same networks, batch and epochs."""
     line = f"--num-envs {num_envs} --seed 0 --frames {SPREAD_BATCHES[num_envs] * num_envs * 25}"
-    for goal in (WARM_UP, math.inf):
-        ours, theirs = timed("training", f"{SPREAD} {line}", goal), timed("training_jaxmarl", line, goal)
+    _, *turns = (
+        (timed("training", f"{SPREAD} {line}", goal), timed("training_jaxmarl", line, goal))
+        for goal in (WARM_UP, *[math.inf] * TURNS)
+    )
+    ours, theirs = (Training(*map(statistics.median, zip(*side, strict=True))) for side in zip(*turns, strict=True))
     detail = (
         f"{ours.frames / ours.seconds:,.0f} against {theirs.frames / theirs.seconds:,.0f} frames/s; {ours.frames:,} "
         f"frames take {ours.seconds_with_start_up:.1f} against {theirs.seconds_with_start_up:.1f} s with start-up"

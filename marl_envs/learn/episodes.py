@@ -123,8 +123,11 @@ class EpisodeStats:
         _, here, there = map(torch.from_numpy, np.intersect1d(ids, open_ids, return_indices=True))
         here, there = here[~fresh[here]], there[~fresh[here]]
         for key in (sums.keys() & self._open.keys()) - {_ID}:
-            own, earlier = sums[key][here], self._open[key][there].to(sums[key].dtype)
-            sums[key][here] = torch.where(absent[key][here], earlier, own) if key in absent else own + earlier
+            if key not in absent:
+                sums[key].index_add_(0, here, self._open[key][there].to(sums[key].dtype))
+            elif absent[key].any():
+                earlier = self._open[key][there].to(sums[key].dtype)
+                sums[key][here] = torch.where(absent[key][here], earlier, sums[key][here])
         whole = fresh.index_fill(0, here, True)
         if not whole.all():
             warnings.warn(
@@ -172,8 +175,10 @@ class _Spans:
 
     def last_unless(self, values: Tensor, gone: Tensor) -> tuple[Tensor, Tensor]:
         """Return each entry's value on its span's last frame without the flag `gone`, and where there is none."""
-        rows, gone = self.at(values, self._frames), self.at(gone, self._frames)[..., 0]
-        gone = gone.reshape(*gone.shape, *[1] * (rows.ndim - gone.ndim))
+        gone = gone[..., 0].reshape(*gone.shape[:-1], *[1] * (values.ndim - gone.ndim + 1))
+        if not (at_last := self.at(gone, self.last)).any():
+            return self.at(values, self.last), at_last
+        rows, gone = self.at(values, self._frames), self.at(gone, self._frames)
         column = (-1, *[1] * (gone.ndim - 1))
         places = torch.arange(len(rows), device="cpu").view(column).masked_fill(gone, -1)
         last = places.new_full((len(self.lengths), *gone.shape[1:]), -1)

@@ -95,7 +95,7 @@ def allocator(forms: Sequence[tuple[Sequence[int], torch.dtype]]) -> Callable[[]
     """Return a function that makes an empty CPU tensor of each shape and dtype, without the dispatcher's cost."""
     shapes, dtypes = [tuple(shape) for shape, _ in forms], [dtype for _, dtype in forms]
     strides = [torch.empty(shape, device="meta").stride() for shape in shapes]
-    empty: Any = torch._C._dynamo.guards._empty_strided_cpu
+    empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
     return lambda: list(map(empty, shapes, strides, dtypes))
 
 

@@ -1,5 +1,6 @@
 """The CPU's generated code gives what torch gives: for each operator, at the edges of its range, and in any tile."""
 
+import functools
 import math
 import os
 import subprocess
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from marl_envs.tracing import cache, internals, kernels
-from marl_envs.tracing.cpu import compiler, lowering
+from marl_envs.tracing.cpu import compiler, lowering, transpose
 from marl_envs.tracing.cpu.transpose import copy_steps
 from marl_envs.tracing.recorder import Recorder
 from tests.adapters.vmas.compiled.test_graph import OPERATIONS
@@ -239,6 +240,15 @@ def test_the_copy_of_steps(shape, dtype):
     copy_steps(got[:, 1:-1], source)
     expected[:, 1:-1] = source
     assert torch.equal(got, expected)
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_blocks_are_transposed_at_every_width(lanes, monkeypatch):
+    """The compiler splits a vector that is wider than this processor's."""
+    monkeypatch.setattr(compiler, "LANES", lanes)
+    monkeypatch.setattr(transpose, "_transpose", functools.cache(transpose._transpose.__wrapped__))
+    for dtype in (torch.uint8, torch.float32, torch.int64):
+        test_the_copy_of_steps((19, 4, 3, 2), dtype)
 
 
 @pytest.mark.slow

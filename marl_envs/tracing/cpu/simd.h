@@ -220,16 +220,29 @@ template <int64_t ROWS, int64_t LENGTH, class T> OUTLINE void cumsum_rows(T* to,
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
 #endif
 
-// Interleaving the two halves of a block, as often as its side can be halved, transposes it.
-template <int N, class V, int... I> INLINE void transpose_block(V (&rows)[N], std::integer_sequence<int, I...>) {
-    UNROLLED for (int side = N; side > 1; side /= 2) {
+// Transposes a block. Processors shuffle fastest within 16 bytes, which hold PART elements, or by whole 16 bytes.
+template <int SIDE, int N, class V, int... I> INLINE void swap_corners(V (&rows)[N], std::integer_sequence<int, I...> lanes) {
+    if constexpr (SIDE < N) {
+        UNROLLED for (int i = 0; i < N; i++)
+            if (V a = rows[i], b = rows[i | SIDE]; !(i & SIDE)) {
+                rows[i] = SHUFFLE(a, b, (I & SIDE ? N + I - SIDE : I)...);
+                rows[i | SIDE] = SHUFFLE(a, b, (I & SIDE ? N + I : I + SIDE)...);
+            }
+        swap_corners<2 * SIDE>(rows, lanes);
+    }
+}
+template <int N, class V, int... I> INLINE void transpose_block(V (&rows)[N], std::integer_sequence<int, I...> lanes) {
+    constexpr int PART = 16 * N / sizeof(V), HALF = PART / 2;
+    UNROLLED for (int side = PART; side > 1; side /= 2) {  // Interleaving this often transposes each square of PART.
         V mixed[N];
-        UNROLLED for (int i = 0; i < N / 2; i++) {
-            mixed[2 * i] = SHUFFLE(+rows[i], +rows[i + N / 2], (I / 2 + I % 2 * N)...);
-            mixed[2 * i + 1] = SHUFFLE(+rows[i], +rows[i + N / 2], (N / 2 + I / 2 + I % 2 * N)...);
+        UNROLLED for (int i = 0; i < N; i += 2) {
+            V a = rows[i - i % PART / 2], b = rows[i - i % PART / 2 + HALF];
+            mixed[i] = SHUFFLE(a, b, (I - I % PART + I % PART / 2 + I % 2 * N)...);
+            mixed[i + 1] = SHUFFLE(a, b, (I - I % PART + I % PART / 2 + I % 2 * N + HALF)...);
         }
         UNROLLED for (int i = 0; i < N; i++) rows[i] = mixed[i];
     }
+    swap_corners<PART>(rows, lanes);
 }
 template <int N, class V> INLINE void transpose_block(V (&rows)[N]) {
     transpose_block(rows, std::make_integer_sequence<int, N>());

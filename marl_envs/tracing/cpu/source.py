@@ -25,7 +25,7 @@ from marl_envs.tracing.cpu.operators import TYPES, literal
 from marl_envs.tracing.cpu.schedule import Schedule
 
 _STEPS_IN_A_FUNCTION = 16  # compile time grows faster than a function's length
-_PARAMETERS = "void* const* arrays, f32* scratch"
+_PARAMETERS = "void* const* __restrict arrays, f32* __restrict scratch"
 
 
 class Source:
@@ -90,6 +90,8 @@ class Source:
         if rows := self._rows(step) or self._into_rows(step):
             return rows
         loops = [f"for (int64_t i{dim} = 0; i{dim} < {size}; i{dim}++)" for dim, size in enumerate(sizes)]
+        if len(sizes) > 1 and sizes[-1] <= 4 and math.prod(sizes) >= 64:  # such as a layer's units for a few agents
+            loops[-1] = f"UNROLLED {loops[-1]}"
         outer, inner = loops[: len(loops) - step.reduced], loops[len(loops) - step.reduced :]
         outer += [f"FOR_TILES({length}, 0, 1)"] * (length != self._batch)
         body, value = self._evaluate(step.value)
