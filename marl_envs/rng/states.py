@@ -38,7 +38,7 @@ def is_generator(value: object) -> bool:
 
 
 def is_global(generator: object) -> bool:
-    return any(generator is each for each in global_generators().values())
+    return id(generator) in map(id, (*_HOST_GENERATORS.values(), *torch.cuda.default_generators))
 
 
 def new_generator(name: str) -> Any:

@@ -1,7 +1,9 @@
 """Refuses a game whose action space shrinks during a run, as actions drawn from the spec would fall outside it."""
 
+import dis
 import inspect
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -14,6 +16,7 @@ from marl_envs_adapters._games.spaces import Field, Tree, fields, parse
 
 _SPACES = {"action_space", "action_spaces"}
 _RANGES = {"low", "high", "nvec"}
+_CONSTRUCTORS = {"gymnasium", "gym", "spaces", "Box", "Discrete", "MultiDiscrete", "MultiBinary", "np", "float32"}
 
 
 class ActionSpaceCheck:
@@ -24,6 +27,8 @@ class ActionSpaceCheck:
         self._accepted: dict[Any, Any] = {}
 
     def __call__(self, agents: Iterable[Any]) -> None:
+        if _is_constant(getattr(getattr(self._game, "action_space", None), "__func__", None)):
+            return  # To build a space takes longer than an agent's share of a step.
         for agent in agents:
             space = declared_space(self._game, "action", agent)
             if (ranges := _ranges(space)) != self._accepted.get(agent):
@@ -66,6 +71,27 @@ def may_change_in_a_step(simulator: Any, reached: Collection[CodeType]) -> bool:
         if any(not (sources | _RANGES).isdisjoint(_mentions(each)) for each in others if each.co_name not in _SPACES):
             return True
     return False
+
+
+@lru_cache(256)
+def _is_constant(method: object) -> bool:
+    """Say whether an `action_space` method builds its space from literals and the agent's name alone."""
+    if not isinstance(method, FunctionType) or method.__closure__ or (code := method.__code__).co_argcount != 2:
+        return False
+    used = (method.__globals__[name] for name in code.co_names if name in method.__globals__)
+    locals_used = {
+        name for each in dis.get_instructions(code) if each.opcode in dis.haslocal for name in np.ravel(each.argval)
+    }
+    return (
+        _CONSTRUCTORS.issuperset(code.co_names)
+        and all(
+            isinstance(each, ModuleType | type) and is_library(getattr(each, "__module__", each.__name__))
+            for each in used
+        )
+        and locals_used <= {code.co_varnames[1]}
+        and not code.co_cellvars
+        and not any(isinstance(each, CodeType) for each in code.co_consts)
+    )
 
 
 def _mentions(code: CodeType) -> tuple[str, ...]:

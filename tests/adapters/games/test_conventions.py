@@ -3,6 +3,7 @@
 from collections import deque
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -308,6 +309,26 @@ def test_a_bound_that_a_gym_game_lowers_in_place_is_refused():
     assert env.action_spec["action"] == me.Bounded(0, 1, (1,))
     with pytest.raises(ValueError, match="has changed to Box"):
         env.rollout(2)
+
+
+class Sizes:
+    """Stands in for the `spaces` module, and gives one action less each time."""
+
+    def __init__(self):
+        self.left = 99
+
+    def Discrete(self, _):
+        self.left -= 1
+        return gymnasium.spaces.Discrete(self.left)
+
+
+@pytest.mark.parametrize("source", ["spaces.Discrete(3)", "self.spaces.Discrete(3)", "Discrete(3)"])
+def test_a_space_that_only_looks_constant_is_checked(source):
+    sizes = Sizes()
+    method = eval(f"lambda self, agent: {source}", {"spaces": sizes, "Discrete": sizes.Discrete})
+    game = type("Shrinking", (ScriptedGame,), {"action_space": method, "spaces": sizes})
+    with pytest.raises(ValueError, match="has changed to Discrete"):
+        PettingZooEnv(game()).rollout(2)
 
 
 def test_a_list_of_ints_with_no_space_may_become_fractions():
