@@ -9,6 +9,7 @@ import numpy as np
 from marl_envs_adapters._games import quirks
 from marl_envs_adapters._games.agent_rows import AgentRow
 from marl_envs_adapters._games.conventions import Start, Step, infos_by_agent
+from marl_envs_adapters._games.group_rows import GroupRows
 from marl_envs_adapters._games.values import Writer
 
 Choose = Callable[[Any, Any, Any], Any]
@@ -36,6 +37,8 @@ class LiveAgents:
 
 class Driver(ABC):
     """Steps `game`, and writes what it gives into each agent's row. The static methods need no rows."""
+
+    group_rows: GroupRows | None = None
 
     def __init__(
         self, game: Any, name: str, agents: LiveAgents, rows: list[AgentRow], inform_root: Writer, has_root_info: bool

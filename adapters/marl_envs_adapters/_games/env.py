@@ -11,6 +11,7 @@ from tensordict import TensorDict
 
 import marl_envs as me
 from marl_envs_adapters._forwarding import Forwarding
+from marl_envs_adapters._games import group_rows
 from marl_envs_adapters._games.agent_rows import AgentRow
 from marl_envs_adapters._games.driver import LiveAgents
 from marl_envs_adapters._games.episode import RECORD_LIMIT, Episode, episode_seed
@@ -117,6 +118,8 @@ class GameEnv(Forwarding, me.RowEnv):
         driver = self._driver = self._driver_class(
             self._game, self._name, self._agents, agent_rows, inform_root, bool(layout.root.info_keys)
         )
+        if group_rows.suit(layout.groups, rows):
+            driver.group_rows = group_rows.GroupRows(layout.groups, rows)
         self._actions = [self.inputs[key] for key in sorted(self.inputs)]
         self._rewards = [self.outputs[key] for key in layout.rewards]
         self._write_state = None

@@ -47,9 +47,12 @@ class ParallelDriver(Driver):
 
     def step(self) -> bool:
         live, agents = self._live, self.agents
-        actions = {}
-        for row in live:
-            actions[row.agent] = row.action()
+        if self.group_rows and len(live) == len(self.rows):
+            actions = self.group_rows.actions(agents.live)
+        else:
+            actions = {}
+            for row in live:
+                actions[row.agent] = row.action()
         result = self._step_game(actions)
         try:
             observations, rewards, terminations, truncations, infos = result
@@ -114,6 +117,8 @@ class ParallelDriver(Driver):
 
     def _wrote(self, rows: list[AgentRow], observations: Any, rewards: Any) -> bool:
         """Write these agents' values, if they come in the plainest form."""
+        if self.group_rows and len(rows) == len(self.rows) and self.group_rows.wrote(observations, rewards):
+            return True
         try:
             for row in rows:
                 row.observe(observations[row.agent])
