@@ -20,7 +20,7 @@ def ratios() -> None:
     bars = axes.barh(labels, [float(ratio) for *_, ratio in rows])
     axes.bar_label(bars, [f"{ratio}x" for *_, ratio in rows], padding=3)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set_xlim(0.4, 2 * max(float(ratio) for *_, ratio in rows))
+    axes.set_xlim(0.3, 2 * max(float(ratio) for *_, ratio in rows))
     axes.tick_params(axis="y", labelsize=8)
     axes.invert_yaxis()
     figure.savefig(DOCS / "images" / "speed.png", dpi=100)
