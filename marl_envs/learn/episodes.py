@@ -11,7 +11,7 @@ from torch import Tensor
 
 from marl_envs.learn.scoring import final_info, share_of, shared_rewards
 from marl_envs.learn.sequences import REAL_FRAMES, check_time_is_last, episode_starts, root_flag
-from marl_envs.leaves import Key, as_key, return_key
+from marl_envs.leaves import CPU, Key, Nodes, flatten, nest, return_key
 
 Table = dict[Key, Tensor]
 """Tensors on the CPU, with a row for each episode."""
@@ -66,9 +66,9 @@ class EpisodeStats:
         for name in ("is_init", ("next", "done")):
             if batch.get(name, None) is None:
                 raise KeyError(f"EpisodeStats needs the root's {name!r} to find the episodes, and the batch lacks it.")
-        after = {as_key(key): value for key, value in batch.get("next").items(include_nested=True)}
-        axes = {key: tuple(node.shape[batch.ndim :]) for key, node in after.items() if isinstance(node, TensorDictBase)}
-        leaves = {key: value for key, value in after.items() if isinstance(value, Tensor)}
+        nodes: Nodes = {}
+        leaves = {key: value for key, value in flatten(batch.get("next"), nodes).items() if isinstance(value, Tensor)}
+        axes = {key: tuple(shape[batch.ndim :]) for key, shape in nodes.items()}
         spans = _Spans(batch)
 
         rewards = _rewards(batch, leaves, axes)
@@ -84,15 +84,16 @@ class EpisodeStats:
 
         ended = (whole & done & ~spans.at(_lost(batch, leaves), spans.last)).nonzero().flatten()
         ended = ended[(spans.last[ended] % batch.shape[-1]).argsort(stable=True)]
-        episodes: Table = {_LENGTH: sums[_LENGTH][ended]}
+        totals, final = _rows(sums, ended), spans.last[ended]
+        episodes: Table = {_LENGTH: totals[_LENGTH]}
         for key, paid in rewards.items():
-            episodes[key] = sums[key][ended].to(torch.promote_types(paid.dtype, torch.float32))
+            episodes[key] = totals[key].to(torch.promote_types(paid.dtype, torch.float32))
         for key, leaf in leaves.items():
             flag = leaves.get((*key[:-1], "done"))
             if "info" in key or (flag is not None and (leaf.shape, leaf.dtype) == (flag.shape, flag.dtype)):
-                episodes["final", *key] = last = spans.at(leaf, spans.last[ended])
+                episodes["final", *key] = last = spans.at(leaf, final)
                 if ("final", *key) in sums:
-                    episodes["final", *key] = final_info(last, sums["final", *key][ended])
+                    episodes["final", *key] = final_info(last, totals["final", *key])
         kept = max(self.window, len(ended) or len(self._recent[_LENGTH]))
         self._recent = _rows(_joined(self._recent, episodes), slice(-kept, None))
         self._open = _rows(still_open, slice(-max(_MOST_OPEN, 16 * batch.shape[:-1].numel()), None))
@@ -138,16 +139,9 @@ class EpisodeStats:
         return whole, _rows(self._open, torch.from_numpy(~np.isin(open_ids, ids)))
 
     def _nested(self, table: Table) -> TensorDict:
-        count = len(table[_LENGTH])
-        episodes = TensorDict(batch_size=[count], device="cpu")
-        for key, value in table.items():
-            for node in (key[:depth] for depth in range(1, len(key))):
-                if episodes.get(node, None) is None:
-                    own = node[1:] if key[0] == "final" else node
-                    axes = self._axes.get(own, self._axes.get(own[:-1], ()))
-                    episodes.set(node, TensorDict(batch_size=[count, *axes], device="cpu"))
-            episodes.set(key, value.clone())
-        return episodes
+        sizes = {node: torch.Size((len(table[_LENGTH]), *axes)) for node, axes in ({(): ()} | self._axes).items()}
+        sizes |= {("final", *node): size for node, size in sizes.items()}
+        return nest({key: value.clone() for key, value in table.items()}, sizes, CPU)
 
 
 class _Spans:
@@ -171,7 +165,7 @@ class _Spans:
 
     def at(self, values: Tensor, frames: Tensor) -> Tensor:
         """Return some frames of `values`, `[*B, T, ...]`, on the CPU."""
-        return values.flatten(0, self._ndim - 1)[frames.to(values.device)].cpu()
+        return values.flatten(0, self._ndim - 1).index_select(0, frames.to(values.device)).cpu()
 
     def last_unless(self, values: Tensor, gone: Tensor) -> tuple[Tensor, Tensor]:
         """Return each entry's value on its span's last frame without the flag `gone`, and where there is none."""
