@@ -90,7 +90,8 @@ def _faults(env: EnvBase, steps: int, seed: int) -> Iterator[str]:
         if keys := _differing(step, again, step):
             yield (
                 f"The seed does not repeat: {keys[0]!r} differs at step {time} of two runs with seed {seed}. "
-                "Draw from self.rng or seed your generators in _set_seed, and let _reset clear all state."
+                "Draw from self.rng or seed your generators in _set_seed, and let _reset clear all state. "
+                "A transform clears its own in restart."
             )
             return  # The trials below compare runs.
     # Where the number of draws depends on the other envs, a reset moves the stream within a step, and that is no leak.

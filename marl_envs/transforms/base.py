@@ -1,5 +1,6 @@
 """The base class of transforms."""
 
+import difflib
 import inspect
 import operator
 from collections import Counter
@@ -19,6 +20,9 @@ from marl_envs.specs import EnvSpecs, Spec
 from marl_envs.transforms.context import Context
 from marl_envs.transforms.keys import observed
 from marl_envs.transforms.presence import AgentPresence
+
+_HOOKS = ("setup", "on_action", "restart", "on_reset", "on_step", "on_observation")
+_HOOKS_BY_STEM = {hook.removeprefix("on_"): hook for hook in _HOOKS}
 
 
 class Transform:
@@ -40,6 +44,18 @@ class Transform:
     """True on a class whose hooks take plain leaves, and write into no tensor. A subclass does not inherit it."""
     _on_host: tuple[str, ...] = ()
     """The attributes whose tensors stay on the CPU in an eager step, and are on the env's device in a traced one."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Refuse a method such as `on_restart` in place of the hook that it resembles: it would never be called."""
+        super().__init_subclass__(**kwargs)
+        for name, value in vars(cls).items():
+            if name.startswith("on_") and inspect.isfunction(value):
+                for stem in difflib.get_close_matches(name.removeprefix("on_"), _HOOKS_BY_STEM, n=1, cutoff=0.8):
+                    hook = _HOOKS_BY_STEM[stem]
+                    if getattr(cls, hook) is getattr(Transform, hook):
+                        raise TypeError(
+                            f"{cls.__name__}.{name} is not a hook. Did you mean {hook}? If it is a helper, rename it."
+                        )
 
     # Hooks.
 

@@ -227,3 +227,25 @@ def test_an_attribute_of_the_env_inside_cannot_be_hidden_by_a_write():
         env.limit = 2
     env.note = "mine"
     assert env.note == "mine"
+
+
+@pytest.mark.parametrize(
+    ("name", "hook"),
+    [
+        ("on_restart", "restart"),
+        ("on_setup", "setup"),
+        ("on_actions", "on_action"),
+        ("on_observations", "on_observation"),
+        ("on_steps", "on_step"),
+        ("on_rest", "on_reset"),
+    ],
+)
+def test_a_misspelt_hook_is_refused_unless_the_hook_is_there_too(name, hook):
+    with pytest.raises(TypeError, match=f"Slip.{name} is not a hook. Did you mean {hook}?"):
+        type("Slip", (me.Transform,), {name: lambda *_: None})
+    assert hasattr(type("Helped", (me.Transform,), dict.fromkeys((name, hook), lambda *_: None)), name)
+
+
+@pytest.mark.parametrize("name", ["on_update", "on_goal", "on_level_up", "step", "reset"])
+def test_other_methods_are_the_users_own(name):
+    assert hasattr(type("Own", (me.Transform,), {name: lambda *_: None}), name)
