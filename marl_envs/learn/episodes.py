@@ -165,7 +165,7 @@ class _Spans:
 
     def at(self, values: Tensor, frames: Tensor) -> Tensor:
         """Return some frames of `values`, `[*B, T, ...]`, on the CPU."""
-        return values.flatten(0, self._ndim - 1).index_select(0, frames.to(values.device)).cpu()
+        return values.flatten(0, self._ndim - 1)[frames.to(values.device)].cpu()
 
     def last_unless(self, values: Tensor, gone: Tensor) -> tuple[Tensor, Tensor]:
         """Return each entry's value on its span's last frame without the flag `gone`, and where there is none."""

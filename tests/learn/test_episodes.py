@@ -192,3 +192,12 @@ def test_an_agent_that_left_early_keeps_the_info_that_it_left_with(steps):
         stats.update(batch)
     assert stats.recent[gold].tolist() == [[11, 13, 15]] * 4
     assert me.evaluate(me.SerialEnv(2, build), None, 3)[gold].tolist() == [[11, 13, 15]] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
+def test_a_scalar_info_may_be_unsigned(dtype):
+    with me.make("pettingzoo:mpe/simple_spread", num_envs=2, max_cycles=3) as env:
+        batch = env.rollout(3)
+    batch["next", "info", "score"] = torch.arange(6).view(2, 3).to(dtype)
+    scores = EpisodeStats().update(batch)["final", "info", "score"]
+    assert (scores.dtype, scores.tolist()) == (dtype, [2, 5])
