@@ -12,7 +12,7 @@ from marl_envs.tracing.paths import show
 from marl_envs_adapters import VmasEnv
 from marl_envs_adapters.vmas import state
 from marl_envs_adapters.vmas.engine import without_precheck
-from tests.adapters.vmas.compiled.test_scenarios import ASIDE, KINDS
+from tests.adapters.vmas.compiled.test_scenarios import ASIDE
 from tests.fused.parts import OBSERVATION, Actor, Twins, assert_same, collector
 
 # Fewer bodies or grid cells, which run the same code in a fraction of the time.
@@ -23,9 +23,7 @@ NOISY = ("circle_trajectory", "line_trajectory")  # Their steps draw, so starts 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scenario", sorted(set(VmasEnv.available()) - set(ASIDE)))
-def test_a_scenario_gives_the_eager_steps(scenario, monkeypatch):
-    if scenario in KINDS:  # These are compiled to C++. The others run their recorded graph, which takes less time.
-        monkeypatch.undo()
+def test_a_scenario_gives_the_eager_steps(scenario, compiler):
     options = SMALLER.get(scenario, {}) | {"fast_resets": scenario not in NOISY}
     envs = [VmasEnv(scenario, num_envs=5, max_steps=2, seed=0, **options) for _ in range(2)]
     for env in envs:  # Each substep runs the same code. test_scenarios.py has some with all of theirs.
