@@ -49,13 +49,11 @@ class Transform:
         """Refuse a method such as `on_restart` in place of the hook that it resembles: it would never be called."""
         super().__init_subclass__(**kwargs)
         for name, value in vars(cls).items():
-            if name.startswith("on_") and inspect.isfunction(value):
-                for stem in difflib.get_close_matches(name.removeprefix("on_"), _HOOKS_BY_STEM, n=1, cutoff=0.8):
-                    hook = _HOOKS_BY_STEM[stem]
-                    if getattr(cls, hook) is getattr(Transform, hook):
-                        raise TypeError(
-                            f"{cls.__name__}.{name} is not a hook. Did you mean {hook}? If it is a helper, rename it."
-                        )
+            hook = _hook_like(name) if inspect.isfunction(value) else None
+            if hook and getattr(cls, hook) is getattr(Transform, hook):
+                raise TypeError(
+                    f"{cls.__name__}.{name} is not a hook. Did you mean {hook}? If it is a helper, rename it."
+                )
 
     # Hooks.
 
@@ -174,6 +172,14 @@ class Transform:
 
     def __attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not _is_fixed(value)}
+
+
+def _hook_like(name: str) -> str | None:
+    """Return the hook that a name with `on_` resembles, if any."""
+    if not name.startswith("on_"):
+        return None
+    stems = difflib.get_close_matches(name.removeprefix("on_"), _HOOKS_BY_STEM, n=1, cutoff=0.8)
+    return _HOOKS_BY_STEM[stems[0]] if stems else None
 
 
 def _is_fixed(value: Any) -> bool:
