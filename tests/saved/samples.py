@@ -4,7 +4,10 @@
 these builders build: the files stand for users' checkpoints.
 """
 
+import functools
+import itertools
 import random
+import types
 from pathlib import Path
 
 import gymnasium
@@ -79,6 +82,57 @@ def closure_policy(seed):
     return policy
 
 
+def constant_layer(value):
+    layer = torch.nn.Linear(1, 3, bias=False)
+    torch.nn.init.constant_(layer.weight, value)
+    return layer
+
+
+class Deep:
+    """Its network is six attributes away."""
+
+    def __init__(self, seed):
+        self.a = constant_layer(seed + 0.25)
+        for _ in range(5):
+            self.a = types.SimpleNamespace(a=self.a)
+
+    def __call__(self, td):
+        td["agents", "logits"] = self.a.a.a.a.a.a(td["agents", "observation"])
+        return td.set(("agents", "action"), torch.randint(3, td["agents"].shape))
+
+
+class League:
+    """Plays a member of its pool, whose size depends on the seed."""
+
+    def __init__(self, seed):
+        self.pool = [constant_layer(seed + index) for index in range(3 - seed)]
+
+    def __call__(self, td):
+        td["agents", "logits"] = self.pool[torch.randint(len(self.pool), ())](td["agents", "observation"])
+        return td.set(("agents", "action"), torch.randint(3, td["agents"].shape))
+
+
+def cached_policy(seed):
+    """Only a cache holds its network."""
+    network = functools.cache(lambda: constant_layer(seed + 0.25))
+
+    def policy(td):
+        td["agents", "logits"] = network()(td["agents", "observation"])
+        return td.set(("agents", "action"), torch.randint(3, td["agents"].shape))
+
+    return policy
+
+
+def table_policy(seed):
+    """Its Q-table is a NumPy array."""
+    table = np.eye(3)[seed]
+
+    def policy(td):
+        return td.set(("agents", "action"), torch.full(td["agents"].shape, int(table.argmax())))
+
+    return policy
+
+
 class DecayingScale(me.RewardScale):
     """A user's subclass of a bundled transform, with state of its own."""
 
@@ -107,6 +161,37 @@ class Dice(gymnasium.Env):
 
     def throw(self):
         return np.array([np.random.randint(100), random.randrange(100)])
+
+
+class Levels(gymnasium.Env):
+    """Shows its level and its clock, for two steps. Each reset goes on to the next level, by a counter."""
+
+    observation_space, action_space = gymnasium.spaces.Box(0, 999, (2,), np.int64), gymnasium.spaces.Discrete(2)
+
+    def __init__(self):
+        self.episodes = 0
+
+    def next_level(self):
+        self.episodes += 1
+        return self.episodes
+
+    def reset(self, seed=None, options=None):
+        self.level, self.steps = self.next_level(), 0
+        return np.array([self.level, 0]), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.array([self.level, self.steps]), float(action), False, self.steps == 2, {}
+
+
+class IteratedLevels(Levels):
+    """Takes its levels from an iterator."""
+
+    def __init__(self, levels):
+        self.levels = levels
+
+    def next_level(self):
+        return next(self.levels)
 
 
 WIND = {"strength": 0.125}
@@ -183,6 +268,17 @@ BUILDERS = {
     "vmas_after_a_partial_reset": after_a_partial_reset,
     "vmas_with_globals": lambda seed: VmasEnv(Windy(), 2, max_steps=5, seed=seed),
     "global_generators": in_its_second_episode,
+    "compiled_collector": lambda seed: me.Collector(
+        me.make("vmas:navigation", num_envs=4, n_agents=2, max_steps=5), frames_per_batch=28, seed=seed, compile=True
+    ),
+    "compiled_policy": lambda seed: me.Collector(Walk(), Wanderer(seed), frames_per_batch=14, seed=seed, compile=True),
+    "deep_policy": lambda seed: me.Collector(Walk(), Deep(seed), frames_per_batch=6, seed=seed),
+    "pool_of_opponents": lambda seed: me.Collector(Walk(), League(seed), frames_per_batch=6, seed=seed),
+    "cached_policy": lambda seed: me.Collector(Walk(), cached_policy(seed), frames_per_batch=6, seed=seed),
+    "table_policy": lambda seed: me.Collector(Walk(), table_policy(seed), frames_per_batch=6, seed=seed),
+    "game_with_a_counter": lambda seed: GymEnv(Levels(), seed=seed),
+    "game_with_an_iterator": lambda seed: GymEnv(IteratedLevels(itertools.cycle([5, 3, 8, 1, 9])), seed=seed),
+    "game_with_a_generator": lambda seed: GymEnv(IteratedLevels(level * 3 for level in range(99)), seed=seed),
 }
 _UNDER_WAY = ("vmas_after_a_partial_reset", "global_generators")
 

@@ -7,7 +7,7 @@ import torch
 
 import marl_envs as me
 from marl_envs_adapters import GymEnv, VmasEnv
-from tests.saved.samples import FOLDER, Dice, Walk, Wanderer, Windy, closure_policy, transformed
+from tests.saved.samples import BUILDERS, FOLDER, Deep, Dice, League, Walk, Wanderer, Windy, closure_policy, transformed
 
 BATCHES = FOLDER / "seeded_batches"
 
@@ -26,6 +26,12 @@ RUNS = {
     "vmas": lambda: collector(me.make("vmas:navigation", num_envs=3, n_agents=2, max_steps=5)),
     "vmas_partial_resets": lambda: collector(VmasEnv(Windy(), 8, max_steps=5)),
     "workers": lambda: me.MultiSyncCollector([Walk] * 2, Wanderer(0), frames_per_batch=24, seed=3),
+    "compiled_collector": lambda: BUILDERS["compiled_collector"](3),
+    "compiled_policy": lambda: BUILDERS["compiled_policy"](3),
+    "deep_policy": lambda: me.MultiSyncCollector([Walk] * 2, Deep(0), frames_per_batch=24, seed=3),
+    "pool_of_opponents": lambda: collector(Walk(), League(0)),
+    "game_with_a_counter": lambda: collector(BUILDERS["game_with_a_counter"](0)),
+    "game_with_an_iterator": lambda: collector(BUILDERS["game_with_an_iterator"](0)),
 }
 
 

@@ -24,5 +24,5 @@ def test_a_saved_sample_goes_on_as_it_did(path):
 
 
 def test_the_current_format_has_its_samples():
-    found = {path.stem for path in (FOLDER / f"version_{FORMAT_VERSION}").glob("*.pt")}
+    found = {path.stem for path in FOLDER.glob(f"version_{FORMAT_VERSION}*/*.pt")}
     assert found == set(BUILDERS), "Run: python -m tests.saved.samples"

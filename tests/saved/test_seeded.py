@@ -1,4 +1,4 @@
-"""A seed gives the batches that it gave in the first release."""
+"""A seed gives the batches that it gave in earlier releases."""
 
 import pytest
 import torch
