@@ -1,0 +1,268 @@
+"""Reads the names that a user's code mentions, and finds everything that it can reach through them."""
+
+import dis
+import functools
+import importlib.util
+import site
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from marl_envs.objects.places import Attributes, Enter, Path, Place, attributes, is_attribute, is_plain, kind_of, parts
+
+_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
+    *("marl_envs", "marl_envs_adapters", "torch", "tensordict", "torchrl", "numpy", "scipy", "sympy", "pandas", "jax"),
+    *("gym", "gymnasium", "pettingzoo", "supersuit", "vmas", "mujoco", "ray", "typing_extensions", "pytest", "_pytest"),
+    *("matplotlib", "pygame", "pyglet", "PIL", "cv2", "imageio"),
+}
+_BY_COMPUTED_NAME = frozenset(
+    {"getattr", "setattr", "vars", "globals", "__dict__", "__getattribute__", "attrgetter", "eval", "import_module"}
+)
+_CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "__init_subclass__"})
+
+
+def is_library(module: object) -> bool:
+    """Say whether a module is of the standard library or a well-known package, whose globals hold no user's state."""
+    return str(module or "builtins").partition(".")[0] in _LIBRARIES
+
+
+def is_installed(module: object) -> bool:
+    """Say whether a module was installed as a package, rather than being among the user's own files."""
+    file = attributes(sys.modules.get(str(module))).get("__file__") or ""
+    return "-packages" in file or file.startswith(tuple(site.getsitepackages()))
+
+
+def module_of(code: Any) -> str:
+    """Return the name of the module that defines a function or a class, or of a module itself."""
+    if isinstance(code, type):
+        # A class that is made by calling `type` may name `abc` or `types` as its module.
+        home = str(getattr(code, "__module__", "builtins"))
+        made = home in ("abc", "types") and getattr(sys.modules[home], code.__name__, None) is not code
+        return "__main__" if made else home
+    return str((code.__globals__ if isinstance(code, FunctionType) else attributes(code)).get("__name__"))
+
+
+class Reference(NamedTuple):
+    """A global, or with `level` an imported module, and the attributes that the code then takes from it in turn."""
+
+    root: str
+    attributes: tuple[str, ...]
+    level: int | None = None
+
+
+class Names(NamedTuple):
+    """What a function mentions, together with the functions and comprehensions inside it."""
+
+    attributes: frozenset[str]
+    globals: frozenset[str]
+    strings: frozenset[str]
+    """Its string constants, which may be given to `getattr` or be the names of keyword arguments."""
+    assigned: frozenset[str]
+    """The attributes, globals and closure variables that it assigns to."""
+    references: tuple[Reference, ...]
+    mentioned: frozenset[str]
+    """Its attributes, globals and strings together."""
+
+
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    """Yield a function's code, and that of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_nested(constant)
+
+
+def instructions(code: CodeType) -> list[dis.Instruction]:
+    """Return the instructions of `code` itself, without those of the functions inside it."""
+    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+
+
+@functools.lru_cache(maxsize=8192)
+def names(code: CodeType) -> Names:
+    """Read the names in `code`. The answer is the same in every version of Python.
+
+    >>> found = names((lambda env: [np.random.rand() for _ in env.agents]).__code__)
+    >>> sorted(found.attributes), found.references
+    (['agents', 'rand', 'random'], (Reference(root='np', attributes=('random', 'rand'), level=None),))
+    """
+    attribute_names, assigned, references = set[str](), set[str](), list[tuple[str, list[str], int | None]]()
+    constants: list[Any] = []
+    for each in with_nested(code):
+        steps, chain = instructions(each), list[str]()
+        constants += each.co_consts
+        for index, step in enumerate(steps):
+            name, operation = step.argval, step.opname
+            if operation.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")):
+                attribute_names.add(name)
+            if operation in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
+                assigned.add(name)
+            if operation in ("LOAD_ATTR", "LOAD_METHOD"):
+                chain.append(name)
+                continue
+            chain = []
+            if operation.endswith(("_GLOBAL", "LOAD_NAME", "_OR_GLOBALS")):
+                references.append((name, chain, None))
+            elif operation == "IMPORT_NAME":
+                level, taken = (before.argval for before in steps[index - 2 : index])
+                references += [(name, [member] if member else [], level) for member in taken or [""]]
+    for constant in constants:  # The list grows as it is read.
+        constants += constant if isinstance(constant, tuple | frozenset) else ()
+    strings = frozenset(each for each in constants if isinstance(each, str))
+    global_names = frozenset(root for root, _, level in references if level is None)
+    found = sorted({Reference(root, tuple(chain), level) for root, chain, level in references}, key=repr)
+    mentioned = global_names | attribute_names | strings
+    return Names(frozenset(attribute_names), global_names, strings, frozenset(assigned), tuple(found), mentioned)
+
+
+def imported_by(function: FunctionType) -> list[str]:
+    """Return the full names of the modules that a function imports when it runs, or looks up in `sys.modules`."""
+    used, found = names(function.__code__), []
+    for root, taken, level in used.references:
+        package = function.__globals__.get("__package__")
+        if level is not None and (package or not level):
+            name = importlib.util.resolve_name("." * level + root, package)
+            found += [name.partition(".")[0], name, *(f"{name}.{member}" for member in taken)]
+    return list(dict.fromkeys(found + sorted(used.strings if used.mentioned & {"import_module", "modules"} else ())))
+
+
+def _is_users(module: str) -> bool:
+    return not is_library(module)
+
+
+def members(place: Place, reads: Callable[[str], bool] = _is_users) -> dict[Any, Place]:
+    """Return the `parts` of the value at `place`, and the places that code reaches from it, by label.
+
+    Those are an object's `__class__`, the attributes of a class or a module, and the globals and the imported modules
+    that a function names. Only modules for which `reads` is true are looked into.
+    """
+    value, found = place.holder[place.key], parts(place)
+    kind = kind_of(value)
+    if kind == "namespace" and isinstance(value, type):
+        for base in value.__mro__:
+            for name in list(vars(base)) if reads(module_of(base)) else ():
+                # An overridden method is still reached through `super()`.
+                label = name if name not in found else f"{base.__name__}.{name}"
+                found[label] = Place(Attributes(base), name, base)
+    elif kind == "namespace" and reads(module_of(value)):
+        found = {name: Place(own, name, value) for own in [attributes(value)] for name in list(own)}
+    elif kind == "function" and reads(module_of(value)):
+        scope = value.__globals__
+        used = sorted(names(value.__code__).globals & scope.keys())
+        imported = [name for name in imported_by(value) if name in sys.modules and reads(name)]
+        found = {name: Place(scope, name, value) for name in used} | found
+        found |= {name: Place(sys.modules, name, value) for name in imported if name not in found}
+        if "globals" in names(value.__code__).globals and module_of(value) in sys.modules:
+            found["globals"] = Place(sys.modules, module_of(value), value)
+    elif kind in ("object", "list", "tuple", "dict") and any(reads(module_of(base)) for base in type(value).__mro__):
+        found["__class__"] = Place((type(value),), 0, value)
+    return found
+
+
+def follow(root: Any, path: Path) -> Place | None:
+    """Return the place to which the labels in `path` lead from `root`, or None if there is none.
+
+    >>> follow({"levels": [4, 5]}, ("levels", 1)).get(), follow({}, ("levels",))
+    (5, None)
+    """
+    place: Place | None = Place.of(root)
+    for label in path:
+        if place is None:
+            break
+        value = place.get()
+        own = attributes(value) if kind_of(value) == "object" else {}
+        place = Place(own, label, value) if label in own else members(place).get(label)
+    return place
+
+
+def is_shared(place: Place) -> bool:
+    """Say whether `place` is a global or a class attribute, so that it belongs to no one instance."""
+    owner = place.owner
+    if isinstance(owner, FunctionType):
+        return place.holder is owner.__globals__ or place.holder is sys.modules
+    return kind_of(owner) == "namespace" and (type(place.holder) is Attributes or place.holder is attributes(owner))
+
+
+class Reach:
+    """Everything that some objects hold, and everything that their code can get at, found without running it.
+
+    A member of a class or a module is followed once some code that has been read mentions its name. So the search errs
+    on the side of too much: a name stands for every member of that name.
+
+    Args:
+        roots: the objects to start from, by name.
+        hooks: the methods that a library will call on them, such as `"step"`.
+        enter: says whether to look inside the value at a place. By default every value is entered.
+        reads: says whether to read the code and the globals of a module. By default all but libraries are read.
+        named_only: whether an object's own attributes also wait until some code mentions them.
+        limit: the most places to visit. If there are more, `complete` is False.
+    """
+
+    def __init__(
+        self,
+        roots: dict[str, Any],
+        hooks: Iterable[str] = (),
+        *,
+        enter: Enter | None = None,
+        reads: Callable[[str], bool] = _is_users,
+        named_only: bool = False,
+        limit: int = 50_000,
+    ) -> None:
+        self.places: dict[Path, Place] = {}
+        """Every place that was reached, nearest first. One object may be in several."""
+        self.functions: list[FunctionType] = []
+        """The functions whose code was read."""
+        self.names = set(hooks)
+        """The hooks, and all that those functions mention."""
+        self._reads, self._named_only = reads, named_only
+        self._waiting: dict[str, list[tuple[Path, Place]]] = defaultdict(list)
+        self._queue = deque(((name,), Place.of(root)) for name, root in roots.items())
+        seen: dict[int, Any] = {}
+        while (self._queue or self._release_named()) and len(self.places) < limit:
+            path, place = self._queue.popleft()
+            self.places[path], value = place, place.get()
+            if not is_plain(value) and id(value) not in seen and (enter is None or enter(path, place)):
+                seen[id(value)] = value
+                self._open(path, place)
+        self.complete = not self._queue
+
+    @property
+    def by_computed_name(self) -> bool:
+        """Whether some code looks a member up by a name that it computes, so that it may read any."""
+        return not (self.names.isdisjoint(_BY_COMPUTED_NAME) and not self.names >= {"sys", "modules"})
+
+    def _open(self, path: Path, place: Place) -> None:
+        value = place.get()
+        if type(value) is FunctionType and self._reads(module_of(value)):
+            self.functions.append(value)
+            self.names |= names(value.__code__).mentioned
+        is_namespace = kind_of(value) == "namespace"
+        # An object that exists will not run its constructor again, but code that names a class may call it.
+        constructs = is_namespace and path[-1] != "__class__"
+        for label, part in members(place, self._reads).items():
+            if not (is_namespace or (self._named_only and is_attribute(part))):
+                self._queue.append(((*path, label), part))
+            elif not str(part.key).startswith("__"):
+                self._waiting[part.key].append(((*path, label), part))
+            elif type(part.get()) is FunctionType and (constructs or part.key not in _CONSTRUCTORS):
+                self._queue.append(((*path, label), part))  # Python calls these without their being named.
+
+    def _release_named(self) -> bool:
+        computed = self.by_computed_name
+        for name, entries in list(self._waiting.items()):
+            if name in self.names:
+                self._queue += self._waiting.pop(name)
+            elif due := [entry for entry in entries if self._is_due_unnamed(entry[1], computed)]:
+                self._waiting[name] = [entry for entry in entries if all(entry is not each for each in due)]
+                self._queue += due
+        return bool(self._queue)
+
+    def _is_due_unnamed(self, place: Place, computed: bool) -> bool:
+        """Say whether a member may be used though no code that was read mentions it."""
+        value, owner = place.get(), place.owner
+        if kind_of(value) not in ("function", "wrapper", "namespace"):
+            return computed and not (isinstance(owner, ModuleType) and place.key.startswith("_"))
+        # A library calls the methods that override its own.
+        bases = owner.__mro__ if isinstance(owner, type) else ()
+        return any(place.key in vars(base) for base in bases if not self._reads(module_of(base)))

@@ -1,0 +1,183 @@
+"""Walking, reading and restoring a user's objects."""
+
+import array
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+import queue
+import random
+import sqlite3
+import sys
+import threading
+import types
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from marl_envs.objects.code import Reach, follow, is_shared, names
+from marl_envs.objects.places import ABSENT, Place, is_transparent, walk
+from marl_envs.objects.snapshot import Snapshot, equal
+
+USED, UNUSED, BY_NAME = [1], [2], [3]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    inner: list
+
+
+class Base:
+    def play(self):
+        return USED
+
+
+class Game(Base):
+    table, unread = [4], [5]
+
+    def __init__(self):
+        self.own, self.spare = [6], [UNUSED]
+
+    def play(self):
+        return super().play(), self.table, self.own
+
+    def render(self):
+        return UNUSED
+
+
+def everything(root):
+    return walk([(("root",), Place.of(root))])
+
+
+def reached(reach):
+    return [place.get() for place in reach.places.values() if type(place.get()) is list]
+
+
+def in_a_closure(value):
+    return lambda: value
+
+
+def in_a_thread_local(value):
+    local = threading.local()
+    local.value = value
+    return local
+
+
+def in_an_object_array(value):
+    found = np.empty(1, object)
+    found[0] = value
+    return found
+
+
+HOLDERS = [
+    lambda value: [value],
+    lambda value: (0, value),
+    lambda value: collections.deque([value]),
+    lambda value: {(1, 2): value},
+    lambda value: collections.defaultdict(list, key=value),
+    lambda value: types.SimpleNamespace(part=value),
+    lambda value: functools.partial(print, value),
+    lambda value: lambda default=value: None,
+    lambda value: lambda *, default=value: None,
+    lambda value: [value].append,
+    Slotted,
+    in_a_closure,
+    in_a_thread_local,
+    in_an_object_array,
+]
+
+
+@given(st.lists(st.sampled_from(HOLDERS), max_size=5))
+def test_a_value_is_found_followed_and_restored_in_any_nest(holders):
+    state = types.SimpleNamespace(count=1, items=[1], array=np.zeros(2), tensor=torch.zeros(2), dice=random.Random(0))
+    root = functools.reduce(lambda inner, hold: hold(inner), holders, state)
+    places = everything(root)
+    (path,) = [path for path, place in places.items() if place.get() is state]
+    assert follow(root, path[1:]).get() is state
+    before = Snapshot(places)
+    assert not before.changes()
+    state.count, state.added = 2, True
+    state.items.append(2), state.array.fill(1), state.tensor.add_(1), state.dice.random()
+    assert before.changes() == [path, *((*path, name) for name in ("count", "items", "array", "tensor", "dice"))]
+    before.restore()
+    assert not before.changes() and not hasattr(state, "added")
+    assert (state.count, state.items, state.array.sum(), state.tensor.sum()) == (1, [1], 0, 0)
+    assert state.dice.random() == random.Random(0).random()
+
+
+def test_looking_adds_no_key_and_asks_no_proxy():
+    class Proxy:
+        __slots__ = ()
+
+        def __getattribute__(self, name):
+            pytest.fail(f"The walk asked for {name}.")
+
+    table = collections.defaultdict(list, key=Proxy())
+    place = everything(table)["root", "key"]
+    Snapshot(everything(table)).restore()
+    del table["key"]
+    assert place.get() is ABSENT and not table
+
+
+def test_a_snapshot_leaves_the_global_generators_alone():
+    before = Snapshot(everything([random.random, np.random.rand]))
+    draws = random.random(), np.random.rand()
+    before.restore()
+    assert random.random() != draws[0] and np.random.rand() != draws[1]
+
+
+def test_code_reaches_only_the_globals_and_class_attributes_that_it_names():
+    game = Game()
+    assert sorted(reached(Reach({"game": game}, ["play"], named_only=True))) == [[1], [4], [6]]
+    reach = Reach({"game": game}, ["play"])
+    assert game.spare in reached(reach) and Game.unread not in reached(reach)
+    shared = [place.get() for place in reach.places.values() if is_shared(place) and type(place.get()) is list]
+    assert sorted(shared) == [[1], [4]]
+    assert all(follow(game, path[1:]).get() is place.get() for path, place in reach.places.items())
+
+
+def test_a_computed_name_reaches_all_the_data_of_a_module():
+    def read(name):
+        return getattr(sys.modules["tests.objects.test_objects"], name)
+
+    assert BY_NAME in reached(Reach({"read": read}))
+
+
+def test_a_search_past_its_limit_says_so():
+    assert Reach({"small": [[]] * 5}, limit=9).complete and not Reach({"large": [[]] * 9}, limit=9).complete
+
+
+def test_names_cover_nested_code_imports_and_assignments():
+    def function(self):
+        global USED
+        from os import path
+
+        USED, self.count = [getattr(each, "name") for each in self.items], math.pi  # noqa: B009
+        return path
+
+    found = names(function.__code__)
+    assert found.assigned == {"USED", "count"} and found.globals == {"USED", "getattr", "math"}
+    assert {"name", "items", "pi"} <= found.mentioned
+    assert {("os", ("path",), 0), ("math", ("pi",), None)} <= set(found.references)
+
+
+@pytest.mark.parametrize(
+    "native", [array.array, itertools.count, queue.SimpleQueue, sqlite3.Connection, type(iter([]))]
+)
+def test_state_in_a_native_base_is_known_to_be_hidden(native):
+    assert not is_transparent(native)
+    if native.__flags__ & (1 << 10):  # It can be subclassed.
+        assert not is_transparent(type("Sub", (native,), {}))
+    assert all(map(is_transparent, (Game, Slotted, types.SimpleNamespace, torch.nn.Linear, queue.Queue)))
+
+
+def test_equality_counts_nan_as_equal():
+    def nest(value):
+        return {"a": [torch.tensor([value]), np.array([value]), (value,)]}
+
+    assert equal(nest(float("nan")), nest(float("nan"))) and not equal(nest(1.0), nest(2.0))
+    assert not equal(torch.zeros(1), torch.zeros(2)) and not equal([1], (1, 2))
