@@ -182,7 +182,9 @@ class Recorder:
             raise NotCompilable(f"runs a network in {result.dtype}, which gains nothing by compiling on the CPU")
         if not results and not any(True for _ in leaves(args, Tensor)):
             return  # a question about dtypes, such as promote_types()
-        if traits.random:
+        if name == "native_dropout":
+            self._dropout(op, traits, args, result)
+        elif traits.random:
             self._keep(traits, result, self._draw(op, traits, args, kwargs, result))
         elif name == "lift_fresh" or name in _SHAPED_LIKE or not any(True for _ in leaves(args, Tensor)):
             if "empty" in name:
@@ -233,7 +235,7 @@ class Recorder:
         self.branches.append(Branch(self.read(args[0]).node, answer, line))
 
     def _draw(self, op: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Value:
-        shaped = traits.mutates or traits.name.endswith("_like")
+        shaped = traits.mutates or traits.name.endswith(("_like", "_dropout"))
         if not isinstance(result, Tensor) or not all(map(self.is_constant, leaves(args[shaped:], Tensor))):
             raise NotCompilable(f"draws with {traits.name}() from a distribution that depends on the state")
         rest = swap(args[shaped:], Tensor, Tensor.clone)
@@ -252,6 +254,17 @@ class Recorder:
         kept = result.to(device, copy=True).contiguous()
         self.draws.append(Draw(node, again, kept, kwargs.get("generator"), into, result.device, self.stream))
         return value
+
+    def _dropout(self, op: Any, traits: Traits, args: tuple[Any, ...], results: tuple[Tensor, Tensor]) -> None:
+        """Record the one operator that dropout is on a GPU. Its mask is a draw, and the rest is arithmetic."""
+        (given, share, training), (result, mask) = args, results
+        kept = self._draw(lambda *args: op(*args)[1], traits, args, {}, mask)
+        scale = 1.0 if training is False or share == 1 else 1 / (1 - share)
+        value = self.read(given)
+        for factor in (self.graph.cast(kept, result.dtype), scale):
+            value = self.graph.pointwise(aten.mul.Tensor, (value, factor), value.shape, result.dtype)
+        self._keep(traits, mask, kept)
+        self._keep(traits, result, value)
 
     def _compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[Value]:
         results = list(leaves([result], Tensor))

@@ -164,6 +164,17 @@ def test_layers():
     twins.assert_fused()
 
 
+@pytest.mark.parametrize(("share", "training"), [(0.25, True), (1.0, True), (0.25, False)])
+def test_the_dropout_operator_of_a_gpu(share, training):
+    def policy(td):
+        dropped, kept = torch.native_dropout(td[OBSERVATION], share, training)
+        return td.update({ACTION: dropped.argmax(-1), ("agents", "dropped"): dropped, ("agents", "kept"): kept})
+
+    twins = Twins(make_policy=lambda: policy)
+    twins.compare()
+    twins.assert_fused()
+
+
 def test_new_weights_and_tensors_need_no_new_trace():
     twins = Twins()
     twins.compare(1)

@@ -3,6 +3,7 @@
 Where there is Triton these compile, and replay a CUDA graph. Elsewhere the recorded graph runs as it is.
 """
 
+import gc
 import io
 from functools import partial
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import marl_envs as me
+from marl_envs.tracing import cuda
 from marl_envs_adapters.vmas.engine import without_precheck
 from tests.fused.parts import ACTION, OBSERVATION, Actor, Twins, Walkers, assert_same, collector
 from tests.test_gpu import counted_waits
@@ -46,6 +48,55 @@ def test_draws_are_fresh_and_resume_exactly():
     resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     assert_same(next(resumed), next(run), tolerance=0)
     assert resumed.compiled and run.compiled, run.compile_reason
+
+
+def test_dropout_draws_what_the_plain_collector_draws():
+    def make():
+        actor = Actor("categorical")
+        actor.body.extend([torch.nn.LayerNorm(8), torch.nn.Dropout(0.25)])
+        return actor.cuda()
+
+    twins = Twins(walkers, make)
+    twins.compare(tolerance=1e-3)
+    twins.assert_fused()
+
+
+def test_an_operator_that_waits_runs_without_a_cuda_graph():
+    def policy(td):
+        matrix = 3 * torch.eye(2, device="cuda") + td[OBSERVATION][..., None].tanh()
+        return td.set(ACTION, torch.linalg.pinv(matrix).mean((-1, -2))[..., None].sin())
+
+    twins = Twins(partial(Walkers, continuous=True, noise=0.1, device="cuda"), lambda: policy)
+    twins.compare(tolerance=1e-3)
+    twins.assert_fused()
+
+
+def capture(work):
+    if not torch.backends.cuda.is_built():
+        pytest.skip("needs CUDA graphs")
+    return cuda.captured(work, torch.device("cuda"))
+
+
+def test_work_that_waits_leaves_the_stream_and_the_generator_as_they_were():
+    count, stream = torch.zeros((), device="cuda"), torch.cuda.current_stream()
+    again = capture(lambda: count.add_(1).item())
+    count.zero_()
+    again()
+    assert count == 1
+    assert (torch.cuda.current_stream(), torch.cuda.get_sync_debug_mode()) == (stream, 0)
+    assert torch.rand(9, device="cuda").unique().numel() == 9
+
+
+def test_no_garbage_is_collected_during_a_capture():
+    count, calls = torch.zeros((), device="cuda"), []
+
+    def work():
+        count.add_(1)
+        calls.append((torch.cuda.is_current_stream_capturing(), gc.isenabled()))
+
+    capture(work)()
+    assert calls == [(False, True), (False, True), (True, False)]
+    assert count == 3 and gc.isenabled()
 
 
 def test_a_bad_action_that_indexes_a_tensor_gets_the_usual_error():
