@@ -30,12 +30,15 @@ def gae(
     `value_target` is its return from there; where it is already `done`, 0; on a step that a runner `lost`, its own
     `state_value`.
 
+    What an agent is paid after it has left goes to its last move, discounted once a step, if both are in `batch`. The
+    critic is not read on the rows between. If the agent left by a truncation, the payout replaces the bootstrap.
+
     Args:
         team: the level to take the reward and the ends from: `()` for the root, or a team that holds the group. An
             agent that dies is then credited with what the team earns afterwards, discounted once a step. It has a
             `value_target` until the team ends, and the critic must train on those rows too.
-        late_rewards: does the same with the agent's own reward, for a game that pays agents after they have left.
-            The ends are those of the level above the group.
+        late_rewards: does the same with the agent's own reward, and the ends of the level above the group. The
+            critic then also accounts for a payout that comes after the end of the batch.
 
     >>> from tensordict import TensorDict
     >>> end, value = torch.tensor([[False], [False], [True]]), torch.zeros(3, 1)
@@ -57,19 +60,21 @@ def gae(
     time = batch.ndim - 1
 
     ends, terminated = rows.ends(level)
-    absent = rows.flag(level, "done")
+    absent = left = rows.flag(level, "done")
     if (lost := batch.get(("next", "lost"), None)) is not None:
         # A runner that restarted a worker marks the step that never ran. An env's own `lost` flag is a termination.
         lost = rows.aligned(lost.bool()) & ends & ~terminated & ~absent
         absent = absent | lost
     if (real := batch.get(REAL_FRAMES, None)) is not None:
-        absent = absent | rows.aligned(~real.unsqueeze(-1))
+        real = rows.aligned(real.unsqueeze(-1))
+        absent, left = absent | ~real, left & real
     moves, moves_next = rows.moves()
     # Where the game itself restarts an entry, the next observation belongs to another life.
-    terminated = terminated | (rows.flag(level, "is_init", after=True) & ~ends)
+    restarts = rows.flag(level, "is_init", after=True)
+    terminated = terminated | (restarts & ~ends)
     # A row is cut off from the next one also by the batch's edge, by padding and by a reset that no flag announced.
-    starts = rows.aligned(episode_starts(batch).unsqueeze(-1)) | rows.flag(level, "is_init") | absent
-    cut = ends | terminated | absent | starts.roll(-1, time)
+    starts = rows.aligned(episode_starts(batch).unsqueeze(-1)) | rows.flag(level, "is_init")
+    cut = ends | terminated | absent | (starts | absent).roll(-1, time)
 
     # An agent's clock ticks when its next move comes up. After an end `mask` is False whoever was to move, and an
     # agent that has left its team ticks with every step.
@@ -79,12 +84,40 @@ def gae(
     carried = _keep_(one.lerp(one * lmbda, ticked), ~cut)
     # A critic's NaN on an observation that does not count stays out.
     bootstraps = ~terminated & (cut | ticks if lmbda < 1 else cut)
+    counted = ~absent
+    # A reward that is shared with a level above is not paid to those who have left.
+    is_own = team is None and level == key and batch.get(("next", *key, "reward"), None) is not None
+    if any_late := is_own and _may_be_set(left) and _may_be_set(left & reward.bool()):
+        left = left & ~restarts
+        paid_late = left & (reward.abs() > 0)  # A NaN on the row of a dead agent is no payout.
+        awaits = _leads_to(paid_late, left & ~starts, time)
+        carried, bootstraps = torch.where(awaits, one, carried), bootstraps & counted & ~awaits
+        counted = counted | paid_late
     bootstrap = _keep_((1 - carried).mul_(discount) * rows.next_value, bootstraps)
-    target = _discounted_sums(_keep_(bootstrap.add_(reward), ~absent), carried.mul_(discount), time)
+    target = _discounted_sums(_keep_(bootstrap.add_(reward), counted), carried.mul_(discount), time)
+    if any_late:
+        _keep_(target, ~absent)
 
     batch.set((*key, "advantage"), _keep_(target - rows.value, moves & ~absent))
     batch.set((*key, "value_target"), target if lost is None else torch.where(lost, rows.value, target))
     return batch
+
+
+def _may_be_set(mask: Tensor) -> bool:
+    """Say whether any of `mask` is True. On a GPU the answer is always yes, since looking would wait for it."""
+    return not mask.is_cpu or bool(mask.numpy().any())
+
+
+def _leads_to(goals: Tensor, linked: Tensor, dim: int) -> Tensor:
+    """Mark the rows from which a later one of the `goals` is reached along `dim`, through `linked` rows alone.
+
+    A row is linked if it carries on from the row before it, so the first never is.
+    """
+    linked = linked.roll(-1, dim)
+    arrives = linked & goals.roll(-1, dim)
+    steps = torch.arange(goals.shape[dim], device=goals.device).view(-1, *[1] * (goals.ndim - dim - 1))
+    stops = torch.where(arrives | ~linked, steps, len(steps))
+    return arrives.gather(dim, stops.flip(dim).cummin(dim).values.flip(dim))
 
 
 def _keep_(values: Tensor, mask: Tensor) -> Tensor:

@@ -362,8 +362,57 @@ def test_a_respawn_does_not_end_a_team_return():
 def test_a_payout_after_death_is_credited_with_late_rewards():
     batch = team_batch()
     batch["next", "agents", "reward"][3, 0] = 16
-    assert first_agent(batch) == [[1.5, 1, 0, 0]] * 2
+    assert first_agent(batch) == [[3.5, 5, 0, 0]] * 2
     assert first_agent(batch, late_rewards=True) == [[3.5, 5, 0, 0], [3.5, 5, 8, 16]]
+
+
+def gone(reward=0.0, end="term", **flags):
+    return row(reward, mask=False, dead=True, end=end, value=math.nan, after=math.nan, **flags)
+
+
+@pytest.mark.parametrize("end", ["term", "trunc"])
+@pytest.mark.parametrize("lmbda", [0, 0.5, 1])
+def test_a_late_payout_goes_to_the_last_move_without_the_critic(end, lmbda):
+    rows = [row(end=end, after=100.0), gone(end=end), gone(5.0, end), gone(end=end)]
+    assert results(rows, gamma=1, lmbda=lmbda) == ([5, 0, 0, 0], [5, 0, 0, 0])
+
+
+def test_a_late_payout_stays_in_its_life_and_its_env():
+    rows = [gone(64.0), row(1.0, end="term", init=True), gone(2.0), gone(4.0), gone(8.0, "", back=True)]
+    rows += [row(1.0, end="term", init=True)]
+    assert results(rows)[1] == [0, 3, 0, 0, 0, 1]
+    batch = as_batch([[row(1.0, end="term"), gone(2.0), gone(4.0), gone(8.0)]])
+    batch["collector", "traj_ids"] = torch.tensor([0, 0, 0, 1])
+    assert first_agent(batch)[1] == [3, 0, 0, 0]
+    batch["collector", "mask"] = torch.tensor([True, True, False, False])
+    assert first_agent(batch)[1] == [2, 0, 0, 0]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_late_payouts_equal_a_discounted_reward_on_the_last_row_of_the_life(seed):
+    rng, paid, folded = random.Random(seed), [], []
+    for _ in range(6):
+        rows = random_life(rng, 25, 0.5, 0.8)[0]
+        paid.append(rows), folded.append(plain := [dict(each) for each in rows])
+        for t, each in enumerate(rows):
+            if not each["done"][0]:
+                last = t
+            elif not each["next", "is_init"][0] and rng.random() < 0.5:
+                each["next", "reward"] = [3.0]
+                plain[last]["next", "reward"] = [plain[last]["next", "reward"][0] + 3 * 0.5 ** (t - last)]
+                plain[last]["next", "terminated"] = [True]
+    assert paid != folded
+    got, expected = (gae(as_batch(each, (2,)), "agents", gamma=0.5, lmbda=0.8)["agents"] for each in (paid, folded))
+    for name in ("advantage", "value_target"):
+        torch.testing.assert_close(got[name], expected[name])
+
+
+def test_each_component_of_a_late_payout_is_credited_by_itself():
+    batch = as_batch([[row(end="trunc", after=8.0), gone(end="trunc")]])
+    for key in (("agents", "state_value"), ("next", "agents", "state_value")):
+        batch[key] = batch[key].repeat(1, 1, 2)
+    batch["next", "agents", "reward"] = torch.tensor([[[0.0, 0]], [[0, 2]]])
+    assert gae(batch, "agents", gamma=0.5)["agents", "value_target"].flatten().tolist() == [4, 1, 0, 0]
 
 
 def test_a_team_must_hold_the_group_and_have_a_reward():
