@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -41,7 +41,7 @@ def record(
     max_size: int | None = 720,
     seed: int | None = None,
     policy_device: Device = None,
-    statistics: Statistics | None = None,
+    statistics: Statistics | Literal[False] | None = None,
 ) -> int:
     """Play `policy` (None plays at random) in new episodes, and write a GIF or an MP4. Return the number of pictures.
 
@@ -56,7 +56,7 @@ def record(
         max_size: larger pictures are scaled down until their longer side has this many pixels; None keeps them.
         seed: fixes the episodes, and the policy's draws from the global generators.
         policy_device: where the policy runs; by default, on the env's device.
-        statistics: a collector's `statistics()`, as for `evaluate`.
+        statistics: a collector's `statistics()`, or False, as for `evaluate`.
 
     >>> import marl_envs as me
     >>> env = me.make("pettingzoo:mpe/simple", max_cycles=2, render_mode="rgb_array")

@@ -4,7 +4,8 @@ import contextlib
 import secrets
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal
 
 import torch
 
@@ -18,7 +19,7 @@ from marl_envs.envs.declared import stepper_of
 from marl_envs.envs.policy import Policy, is_random, random_inputs_of
 from marl_envs.envs.stepper import Stepper
 from marl_envs.leaves import Key
-from marl_envs.moments import Statistics, totals
+from marl_envs.moments import Moments, Statistics, totals
 from marl_envs.runners.copies import built
 from marl_envs.seeds import copy_seed, next_seed
 
@@ -27,7 +28,10 @@ _loans: "weakref.WeakKeyDictionary[Stepper, tuple[int, int]]" = weakref.WeakKeyD
 
 @contextlib.contextmanager
 def evaluating(
-    env: EnvBase | Callable[[], EnvBase], policy: Policy | None, seed: int | None, statistics: Statistics | None = None
+    env: EnvBase | Callable[[], EnvBase],
+    policy: Policy | None,
+    seed: int | None,
+    statistics: Statistics | Literal[False] | None = None,
 ) -> Iterator[Stepper]:
     """Yield the stepper of `env`, or of what it builds, for play that `seed` fixes and that leaves no trace.
 
@@ -35,18 +39,18 @@ def evaluating(
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(undisturbed(policy))
-        if isinstance(env, EnvBase):
-            random_inputs_of(policy, stepper_of(env).specs)  # Refuses a bad policy while the env is untouched.
-            spare_seed = stack.enter_context(_borrowed(stepper_of(env)))
-            seed = spare_seed if seed is None else seed
-        else:
-            env = stack.enter_context(built(env))
+        is_given = isinstance(env, EnvBase)
+        env = env if isinstance(env, EnvBase) else stack.enter_context(built(env))
         stepper = stepper_of(env)
+        # A bad policy or bad statistics are refused while the env is untouched.
+        random_inputs_of(policy, stepper.specs)
+        statistics = _statistics_to_use(stepper, policy, statistics)
+        if is_given:
+            spare_seed = stack.enter_context(_borrowed(stepper))
+            seed = spare_seed if seed is None else seed
         stepper.share_statistics()
-        if statistics is not None:
-            _take_statistics(stepper, statistics)
-        elif not is_random(policy):
-            _scale_as_in_training(stepper, policy)
+        if statistics:
+            stepper.set_statistics(statistics, everywhere=True)
         stepper.hold_statistics(True)
         if seed is not None:
             env.set_seed(seed)
@@ -60,34 +64,52 @@ def _is_observed(stepper: Stepper, key: Key) -> bool:
     return "observation" in key or any(key in layer.specs.observations for layer in stepper.layers())
 
 
-def _take_statistics(stepper: Stepper, statistics: Statistics) -> None:
-    own = stepper.statistics().keys()
-    if missing := own - statistics.keys():
+def _statistics_to_use(
+    stepper: Stepper, policy: Policy | None, given: Statistics | Literal[False] | None
+) -> Statistics:
+    """Return the statistics that replace the env's own during the evaluation."""
+    own = totals(stepper.statistics())
+    observed = {name: moments for name, moments in own.items() if _is_observed(stepper, name[-1])}
+    if given is None:
+        return {} if is_random(policy) else _from_training(observed, policy)
+    if given is False:
+        return {
+            name: Moments(count=torch.ones(()), mean=torch.zeros_like(old["mean"]), var=torch.ones_like(old["var"]))
+            for name, old in observed.items()
+        }
+    if not isinstance(given, Mapping):
+        raise TypeError(f"statistics must be what collector.statistics() returns, or False; got {given!r}.")
+    if missing := own.keys() - given.keys():
         kind, _, key = min(missing)
         raise ValueError(f"These statistics lack those of the env's {kind} for {key!r}. Pass collector.statistics().")
-    if unscaled := {key for *_, key in statistics if _is_observed(stepper, key)} - {key for *_, key in own}:
+    if unscaled := {key for *_, key in given if _is_observed(stepper, key)} - {key for *_, key in own}:
         raise ValueError(
             f"These statistics scale {min(unscaled)!r}, and the env has no norm for it, so the policy would get "
             "unscaled observations. Give the env the ObservationNorm that it had in training."
         )
-    stepper.set_statistics(statistics, everywhere=True)
+    return given
 
 
-def _scale_as_in_training(stepper: Stepper, policy: Policy | None) -> None:
-    """Give each observation norm that has seen nothing the statistics of the collector that plays `policy`."""
-    own = totals(stepper.statistics())
-    unfitted = {name for name in own if _is_observed(stepper, name[-1]) and not own[name]["count"].any()}
-    if not unfitted:
-        return
+def _from_training(own: Statistics, policy: Policy | None) -> Statistics:
+    """For each of an env's norms that has seen nothing, return the statistics of the collector that plays `policy`."""
+    if not (unfitted := _unfitted(own)):
+        return {}
     for collector in open_collectors:
-        if collector.policy is policy and unfitted <= (trained := collector.statistics()).keys():
-            stepper.set_statistics({name: trained[name] for name in unfitted}, everywhere=True)
-            return
-    warnings.warn(
-        f"The env's {min(unfitted)[0]} has seen no data, so the policy gets unscaled observations. If it was trained "
-        "on scaled ones, pass statistics=collector.statistics().",
-        stacklevel=5,
+        if collector.policy is policy:
+            trained = collector.statistics()
+            if unfitted <= trained.keys() - _unfitted(trained):
+                return {name: trained[name] for name in unfitted}
+    raise ValueError(
+        f"The env's {min(unfitted)[0]} has seen no data, so the policy would get unscaled observations. Pass "
+        "statistics=collector.statistics() from its training, or give the norm its saved statistics. If the policy is "
+        "untrained, or was trained without scaling, pass statistics=False."
     )
+
+
+def _unfitted(statistics: Statistics) -> set[tuple[str, int, Key]]:
+    """Return the names of each norm that has no data for any key. One key alone may be of agents who never joined."""
+    fitted = {name[:2] for name, moments in statistics.items() if moments["count"].any()}
+    return {name for name in statistics if name[:2] not in fitted}
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from marl_envs.envs.stepper import Stepper
 from marl_envs.episodes.arrays import as_tensor
 from marl_envs.episodes.masks import read_masks
 from marl_envs.learn.scoring import final_info, share_of, shared_rewards
-from marl_envs.leaves import CPU, Leaves, nest, resolve_device, return_key, to_device, to_host, where
+from marl_envs.leaves import CPU, Leaves, nest, public_key, resolve_device, return_key, to_device, to_host, where
 from marl_envs.memory import require_memory
 from marl_envs.moments import Statistics
 from marl_envs.registry import make
@@ -41,7 +41,7 @@ def evaluate(
     max_steps: int = MAX_STEPS,
     progress: bool = False,
     policy_device: Device = None,
-    statistics: Statistics | None = None,
+    statistics: Statistics | Literal[False] | None = None,
 ) -> TensorDict:
     """Play whole episodes, and return a TensorDict `[episodes]` on the CPU.
 
@@ -50,6 +50,8 @@ def evaluate(
     last step; an agent that left earlier keeps the `info` that it left with, unless that step has more to say. Each env
     of the batch plays a share that is fixed beforehand. The global generators, and the policy's own generators and
     buffers, are left as they were.
+
+    A reward that a `RewardNorm` scales is reported as it was before that, so the training env gives the game's return.
 
     Args:
         env: an env, which is put back as it was, even in mid-episode; or an id or a function to build one from.
@@ -61,6 +63,7 @@ def evaluate(
         progress: whether to show a progress bar.
         policy_device: where the policy runs; by default, on the env's device.
         statistics: a collector's `statistics()`, by which the env's `ObservationNorm` and `RewardNorm` then scale.
+            False asks for unscaled observations.
 
     >>> import marl_envs as me
     >>> scores = evaluate(me.make("pettingzoo:mpe/simple_spread", num_envs=2), None, episodes=3, seed=0)
@@ -155,6 +158,8 @@ class _Tally:
     def add(self, now: Leaves, after: Leaves, envs: np.ndarray, numbers: np.ndarray) -> None:
         """Count one step, on which these `envs` finished the episodes of these `numbers`."""
         specs, state = self.stepper.specs, self.stepper.state
+        if self.stepper.traits.normalizes_rewards:
+            after = after | self.stepper.unnormalized_rewards()
         paid = {key: after[reward] for key, reward in self.own.items()}
         paid |= {key: share_of(after[reward], now[(*key[:-1], "done")]) for key, reward in self.shared.items()}
         for key, value in moved(paid, CPU).items():
@@ -174,6 +179,12 @@ class _Tally:
         specs = self.stepper.specs
         scores: Leaves = {("length",): torch.from_numpy(lengths)}
         for key, paid in (self.own | self.shared).items():
+            if self.stepper.traits.normalizes_rewards and np.isnan(self.returns[key]).any():
+                raise ValueError(
+                    f"evaluate cannot tell what {public_key(paid)!r} would be without RewardNorm. Put RewardNorm after "
+                    "each transform that adds or reshapes a reward, in every copy of the env, or evaluate in an env "
+                    "that has no RewardNorm."
+                )
             scores[key] = torch.from_numpy(self.returns[key]).to(specs.rewards[paid].dtype)
         order = torch.from_numpy(np.concatenate(self.order).argsort())
         for key, spec in specs.results.items():

@@ -46,6 +46,8 @@ class Traits(NamedTuple):
     """It is not batch-locked. Inside a wrapper or runner it does not get a caller's state."""
     has_statistics: bool = False
     """A transform in it keeps running statistics."""
+    normalizes_rewards: bool = False
+    """One of those transforms is a `RewardNorm`."""
     has_own_rand_action: bool = False
     """A subclass overrides `rand_action`, which random play would go round."""
 
@@ -316,6 +318,13 @@ class Stepper(ABC):
     def set_statistics(self, statistics: Statistics, everywhere: bool = False) -> None:
         """Let those transforms go on from `statistics`; with `everywhere`, also those that are frozen or per env."""
         self.map_inner(methodcaller("set_statistics", statistics, everywhere))
+
+    def unnormalized_rewards(self) -> Leaves:
+        """Return each reward of the last step that a `RewardNorm` has changed, as it was before; NaN if not known.
+
+        They are recorded only while the statistics are held.
+        """
+        return {}
 
     def share_statistics(self) -> None:
         """Give the copies in any runner inside one set of running statistics."""

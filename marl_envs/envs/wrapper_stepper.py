@@ -118,6 +118,9 @@ class WrapperStepper(Stepper):
         else:
             super().set_attribute(name, value)
 
+    def unnormalized_rewards(self) -> Leaves:
+        return moved(self.inner.unnormalized_rewards(), self.specs.device)
+
     def share_statistics(self) -> None:
         self.inner.share_statistics()
 

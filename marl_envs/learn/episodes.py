@@ -29,6 +29,9 @@ class EpisodeStats:
     the agent was paid in it: in all its lives, and after it has left. An agent that left early keeps the `info` that
     it left with, unless the last step has more to say.
 
+    A return adds up the batch's rewards, scaled or not. For the game's own, put a `RewardSum` before the scaling, and
+    read its `episode_reward` under `"final"`.
+
     Args:
         window: how many episodes `recent` holds.
 
@@ -90,7 +93,8 @@ class EpisodeStats:
             episodes[key] = totals[key].to(torch.promote_types(paid.dtype, torch.float32))
         for key, leaf in leaves.items():
             flag = leaves.get((*key[:-1], "done"))
-            if "info" in key or (flag is not None and (leaf.shape, leaf.dtype) == (flag.shape, flag.dtype)):
+            is_flag = flag is not None and (leaf.shape, leaf.dtype) == (flag.shape, flag.dtype)
+            if is_flag or "info" in key or key[-1].startswith("episode_"):
                 episodes["final", *key] = last = spans.at(leaf, final)
                 if ("final", *key) in sums:
                     episodes["final", *key] = final_info(last, totals["final", *key])

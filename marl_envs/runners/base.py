@@ -9,6 +9,7 @@ from operator import methodcaller
 from typing import Any
 
 import numpy as np
+import torch
 
 from marl_envs.envs import EnvBase
 from marl_envs.envs.declared import install_stepper
@@ -72,6 +73,17 @@ class RunnerStepper(Stepper):
 
     def set_attribute(self, name: str, value: Any) -> None:
         self.configure(("attribute", name), methodcaller("set_attribute", name, copy.deepcopy(value)))
+
+    def hold_statistics(self, held: bool) -> None:
+        self.configure("held", methodcaller("hold_statistics", held))
+
+    def unnormalized_rewards(self) -> Leaves:
+        copies = self.map_inner(methodcaller("unnormalized_rewards")) if self.traits.normalizes_rewards else []
+        rewards = {key: self.specs.rewards[key].zero().fill_(torch.nan) for key in set().union(*copies)}
+        for index, own in enumerate(copies):  # A copy whose worker has just been replaced has none.
+            for key, reward in own.items():
+                rewards[key][index] = reward
+        return rewards
 
     def set_statistics(self, statistics: Statistics, everywhere: bool = False) -> None:
         self.configure("statistics", methodcaller("set_statistics", statistics, everywhere))

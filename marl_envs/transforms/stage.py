@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -17,6 +18,8 @@ from marl_envs.saving import State
 from marl_envs.transfer import moved
 from marl_envs.transforms.base import Transform
 from marl_envs.transforms.context import Context
+from marl_envs.transforms.scaling import RewardNorm, RewardScale
+from marl_envs.transforms.teams import TeamReward
 
 _HOOKS = {"action": ["on_action"], "step": ["on_step", "on_observation"], "reset": ["on_reset", "on_observation"]}
 
@@ -40,11 +43,18 @@ class Stage:
         self.acts = bool(self._hooks["action"])
         self._shown: Leaves = {}
         """What this transform last made of the observations, which the envs that a reset leaves alone go on showing."""
+        self._given: Leaves = {}
+        """The last step of an evaluation, as it reached this transform."""
         self.use_specs(before, after)
 
     def use_specs(self, before: FlatSpecs, after: FlatSpecs) -> None:
         """Take the specs of the data as it reaches this transform, and as it leaves."""
         self.specs, self._nodes = after, before.nodes | after.nodes
+        self._new_rewards = [
+            key
+            for key, spec in after.rewards.items()
+            if key not in before.rewards or before.rewards[key].shape != spec.shape
+        ]
         self._outputs = [key for key in after.current if key not in after.no_flags]
 
     def action(self, leaves: Leaves) -> Leaves:
@@ -56,6 +66,8 @@ class Stage:
             return given
         specs, state = self.specs, given.state
         self._context.raised = {}
+        if self._context.held:
+            self._given = given.leaves
         leaves = self._run("step", given.leaves)
         if self.flat:
             outcome, raised = Outcome(leaves, state), self._context.raised
@@ -95,6 +107,19 @@ class Stage:
             outcome = completion.publish(specs, state, leaves, written, state.flags, state.flags_before)
         self._note(outcome.leaves, given.leaves)
         return outcome
+
+    def unnormalized_rewards(self, rewards: Leaves) -> Leaves:
+        """Pass `rewards`, which earlier transforms have normalised, through this one as if they had not."""
+        transform = self.transform
+        if self._given and isinstance(transform, RewardNorm):
+            return {key: self._given[key] for key in transform._levels} | rewards
+        if not rewards:
+            return rewards
+        if self._given and type(transform) in (RewardScale, TeamReward):  # These keep no state, so they can run twice.
+            again = self._run("step", self._given | rewards)
+            return {key: again[key] for key in self.specs.rewards}
+        unknown = {key: self.specs.rewards[key].zero().float().fill_(torch.nan) for key in self._new_rewards}
+        return {key: reward for key, reward in rewards.items() if key in self.specs.rewards} | unknown
 
     def restart(self, masks: Masks) -> dict[Key, Tensor]:
         tensors = {key: as_tensor(mask, self.specs.device) for key, mask in masks.items()}

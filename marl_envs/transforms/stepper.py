@@ -18,14 +18,14 @@ from marl_envs.envs.wrapper_stepper import WrapperStepper
 from marl_envs.episodes import rules
 from marl_envs.episodes.arrays import Flags, Masks, as_tensor, may_be_set, surely_full
 from marl_envs.episodes.state import EpisodeState, new_version
-from marl_envs.leaves import Leaves, public_key, to_host, where
+from marl_envs.leaves import Leaves, public_key, to_host
 from marl_envs.moments import Shares, Statistics, joined
 from marl_envs.saving import State
 from marl_envs.specs import EnvSpecs
 from marl_envs.transforms.base import Transform
 from marl_envs.transforms.context import Context
 from marl_envs.transforms.presence import AgentPresence
-from marl_envs.transforms.scaling import RunningNorm
+from marl_envs.transforms.scaling import RewardNorm, RunningNorm
 from marl_envs.transforms.stage import Stage
 
 _SPECS = ("observation_spec", "action_spec", "reward_spec", "extra_input_spec")
@@ -65,8 +65,11 @@ class TransformStepper(WrapperStepper):
         self._all_flat = all(stage.flat for stage in self.stages)
         self.looks_ahead = all(stage.flat for stage in self._acting)  # A user's `on_action` may have state.
         self._same_actions = self.looks_ahead and specs.action_spec == inner.specs.tree.action_spec
-        has_statistics = self.traits.has_statistics or any(isinstance(each, RunningNorm) for each in transforms)
-        self.traits = self.traits._replace(has_statistics=has_statistics)
+        norms = [each for each in transforms if isinstance(each, RunningNorm)]
+        self.traits = self.traits._replace(
+            has_statistics=self.traits.has_statistics or bool(norms),
+            normalizes_rewards=self.traits.normalizes_rewards or any(isinstance(each, RewardNorm) for each in norms),
+        )
 
     def _must_check_actions(self) -> bool:
         """Say whether the inner env's check of the actions could give another verdict than this env's."""
@@ -131,11 +134,6 @@ class TransformStepper(WrapperStepper):
         `mine` and `theirs` are this env's flags and the inner one's, as the step began or as the reset left them.
         """
         entry, (leaves, state) = self._entry, given
-        leaves = dict(leaves)
-        for key in entry.rewards.keys() & leaves.keys():  # The game pays these as it takes them to be playing.
-            done = entry.levels[entry.level_of[key]].done
-            if may_be_set(unknown := mine[done] & ~theirs[done]):
-                leaves[key] = where(as_tensor(unknown, entry.device), leaves[key].new_zeros(()), leaves[key])
         flags = rules.keep_earlier_ends(entry.levels, mine, state.flags)
         return completion.add_ends(entry, Outcome(leaves, state._replace(flags=flags, flags_before=mine)), {})
 
@@ -198,6 +196,12 @@ class TransformStepper(WrapperStepper):
     def hold_statistics(self, held: bool) -> None:
         super().hold_statistics(held)
         self.context.held = held
+
+    def unnormalized_rewards(self) -> Leaves:
+        rewards = super().unnormalized_rewards()
+        for stage in self.stages:
+            rewards = stage.unnormalized_rewards(rewards)
+        return rewards
 
     def statistics(self) -> Shares:
         own = {(*name, key): [share] for name, norm in self._norms() for key, share in norm.shares().items()}

@@ -9,6 +9,7 @@ from marl_envs_adapters import PettingZooEnv
 from tests.collectors.subjects import Hookless, Unreliable, arena, dreamer, global_draws, spread
 from tests.games import ScriptedGame
 from tests.scripted import Arena, RowArena, assert_same
+from tests.transforms.subjects import still
 
 
 @pytest.mark.parametrize(("episodes", "lengths"), [(10, [2, 20] * 5), (3, [2, 20, 2]), (1, [2])])
@@ -271,3 +272,115 @@ def test_statistics_that_the_env_would_not_use_are_refused():
         me.evaluate(Arena(), statistics=collector.statistics())
     # Reward scaling is rightly left out.
     assert len(me.evaluate(me.TransformedEnv(Arena(), me.ObservationNorm()), statistics=collector.statistics())) == 10
+
+
+class ShowReward(me.Transform):
+    """Shows each agent its last reward, and then halves that."""
+
+    def setup(self, specs):
+        specs.observation_spec["agents", "last_reward"] = me.Unbounded(specs.reward_spec["agents", "reward"].shape)
+
+    def on_reset(self, td, masks):
+        td["agents", "last_reward"] = torch.zeros(*td["agents"].shape, 1)
+
+    def on_step(self, td):
+        td["agents", "last_reward"] = td["agents", "reward"].clone()
+        td["agents", "reward"] /= 2
+
+
+def normalized(*after, batch_size=()):
+    return me.TransformedEnv(Arena(batch_size, limit=5, respawn=False), me.RewardSum(), me.RewardNorm(), *after)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: normalized(me.TeamReward()),
+        lambda: normalized(me.RewardNorm(0.5), me.TeamReward(), me.RewardNorm(keys=["reward"]), batch_size=(2, 2)),
+        lambda: me.TransformedEnv(normalized(ShowReward()), me.TeamReward()),
+        lambda: me.SerialEnv(2, lambda: normalized(me.TeamReward(), batch_size=(2,))),
+        pytest.param(lambda: me.TransformedEnv(me.ParallelEnv(2, normalized), me.TeamReward()), marks=pytest.mark.slow),
+    ],
+)
+def test_a_training_env_with_a_reward_norm_gives_the_games_return(build):
+    with build() as env, build() as twin:
+        ours, theirs = (me.Collector(each, still, frames_per_batch=12) for each in (env, twin))
+        next(ours), next(theirs)
+        scores = me.evaluate(env, still, episodes=5)
+        assert_same(next(ours)["next"], next(theirs)["next"])
+    assert scores["agents", "return"].squeeze(-1).tolist() == [[2, 5]] * 5
+    assert scores["return"].flatten().tolist() == [7] * 5
+    assert scores["final", "agents", "reward"].squeeze(-1).tolist() == [[0, 1]] * 5
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_fixed_reward_scale_counts_on_either_side_of_a_norm(order):
+    env = me.TransformedEnv(Arena(limit=5, respawn=False), *[me.RewardScale(-2), me.RewardNorm()][::order])
+    env.rollout(5)
+    assert me.evaluate(env, episodes=1)["agents", "return"].flatten().tolist() == [-4, -10]
+
+
+def test_a_policy_that_sees_rewards_sees_them_normalized_as_in_training():
+    def policy(td):
+        seen.append(td["agents", "last_reward"][1].item())
+        return still(td)
+
+    seen, env = [], normalized(ShowReward())
+    env.rollout(5)
+    me.evaluate(env, policy, episodes=1)
+    std = env.transforms[1].statistics()["agents", "reward"]["var"].sqrt().item()
+    assert seen == pytest.approx([0, *[1 / std] * 4]) and abs(std - 1) > 0.1
+
+
+def test_a_reward_that_a_users_transform_makes_from_normalized_ones_is_refused():
+    class Total(me.Transform):
+        def setup(self, specs):
+            specs.reward_spec["reward"] = me.Unbounded(1)
+
+        def on_step(self, td):
+            td["reward"] = td["agents", "reward"].sum(0)
+
+    with pytest.raises(ValueError, match="what 'reward' would be without RewardNorm"):
+        me.evaluate(normalized(Total()), episodes=1)
+    env = me.TransformedEnv(Arena(limit=5, respawn=False), Total(), me.RewardNorm())
+    assert me.evaluate(env, episodes=1)["return"].item() == 7
+
+
+@pytest.mark.slow
+def test_a_replaced_worker_goes_on_giving_the_games_return(tmp_path):
+    def build():
+        return me.TransformedEnv(Unreliable("die", 7, tmp_path / "flag"), me.RewardNorm())
+
+    with me.ParallelEnv(2, build, num_workers=2, restart=True) as env, pytest.warns(RuntimeWarning, match="restarted"):
+        scores = me.evaluate(env, None, 6)
+    assert scores["agents", "return"].equal(
+        me.evaluate(Unreliable("die", 7, tmp_path / "flag"), None, 6)["agents", "return"]
+    )
+
+
+def test_episode_stats_has_the_games_return_from_a_reward_sum_before_the_norm():
+    ended = me.learn.EpisodeStats().update(normalized().rollout(5))
+    assert ended["final", "agents", "episode_reward"].flatten().tolist() == [2, 5]
+
+
+@pytest.mark.parametrize("in_copies", [False, True])
+def test_a_norm_that_has_seen_nothing_is_refused_before_the_env_changes(in_copies, tmp_path):
+    def build():
+        return me.TransformedEnv(Arena(), me.ObservationNorm())
+
+    env = me.SerialEnv(2, build) if in_copies else build()
+    with me.Collector(build(), still, frames_per_batch=4):  # It has no data either.
+        for play in (me.evaluate, lambda *given: me.record(*given, tmp_path / "clip.gif")):
+            with pytest.raises(ValueError, match=r"statistics=collector\.statistics\(\).*statistics=False"):
+                play(env, still)
+    assert len(me.evaluate(env, None, episodes=1)) == 1  # Random play reads no observation.
+
+
+@pytest.mark.parametrize("steps", [0, 4])
+def test_statistics_false_leaves_observations_unscaled(steps):
+    env = me.TransformedEnv(Arena(), norm := me.ObservationNorm(clip=None))
+    if steps:
+        env.rollout(steps)
+    before, seen = norm.statistics(), ("final", "agents", "observation")
+    torch.testing.assert_close(me.evaluate(env, still, 1, statistics=False)[seen], me.evaluate(Arena(), still, 1)[seen])
+    torch.testing.assert_close(norm.statistics(), before)

@@ -309,7 +309,7 @@ def test_a_new_env_evaluates_a_policy_with_the_statistics_of_its_collector():
         scores = me.evaluate(one_step, policy, 1)
     assert seen[-1] == pytest.approx(((50 - moments["mean"]) / moments["var"].sqrt()).item(), rel=1e-4)
     assert scores["agents", "return"].item() == 1  # Rewards stay unscaled.
-    with pytest.warns(UserWarning, match="ObservationNorm has seen no data.*statistics="):
+    with pytest.raises(ValueError, match="ObservationNorm has seen no data.*statistics="):
         me.evaluate(one_step, policy, 1)
 
 

@@ -93,9 +93,24 @@ def test_an_agent_that_a_transform_ends_stays_dead(flag):
     data = env.rollout(9)
     assert data["agents", "mask"].tolist() == [[True, True], [False, True], [False, True]]
     assert of_agent(data["next", "agents", "terminated"], 0) == [True, True, True]
-    assert of_agent(data["next", "agents", "episode_reward"], 0) == [1, 1, 1]
+    assert of_agent(data["next", "agents", "episode_reward"], 0) == [1, 2, 3]
     assert data["next", "terminated"].flatten().tolist() == [False, False, True]
     assert not env.reset()["agents", "done"].any()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: me.TransformedEnv(me.SerialEnv(2, lambda: game(3)), Retire([1, 9]), Bonus(10)),
+        lambda: me.TransformedEnv(me.SerialEnv(2, lambda: me.TransformedEnv(game(3), Retire([1, 9]))), Bonus(10)),
+        lambda: me.TransformedEnv(Arena((2,), lives=[9, 9], limit=3, respawn=False), Retire([1, 9]), Bonus(10)),
+    ],
+)
+def test_what_the_game_pays_an_agent_that_a_transform_has_ended_is_kept(build):
+    batch = next(me.Collector(build(), frames_per_batch=6))
+    assert batch["agents", "mask"][..., 0].tolist() == [[True, False, False]] * 2
+    assert batch["next", *REWARD][..., 0, 0].tolist() == [[11, 11, 11]] * 2
+    assert me.evaluate(build(), episodes=1)["agents", "return"].flatten().tolist() == [33, 33]
 
 
 def test_its_end_and_the_games_together_end_the_episode_and_survive_another_envs_reset():
