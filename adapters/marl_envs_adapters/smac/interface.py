@@ -10,7 +10,7 @@ import numpy as np
 from marl_envs import rng
 from marl_envs_adapters._games.conventions import LIMIT_MARKS, MASK, ResetCall, Start, Step, length
 from marl_envs_adapters._games.episode import episode_seed
-from marl_envs_adapters._games.members import follow
+from marl_envs_adapters._games.members import attributes, follow, layers
 from marl_envs_adapters._games.spaces import Field, choices, unbounded
 from marl_envs_adapters._games.streams import find_generators
 from marl_envs_adapters.smac.starcraft import StarCraft
@@ -62,7 +62,12 @@ class Battle:
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         if self.starcraft:
             self.starcraft.keep_running()
+        for own in map(attributes, layers(self._simulator)):
+            if isinstance(own.get("last_actions"), np.ndarray):  # SMAClite's state would show the last episode's.
+                own["last_actions"] = np.zeros_like(own["last_actions"])
         self._reset(seed if self._takes_seeds else None, options)
+        if self.starcraft:
+            self.starcraft.scale_rewards()
         self._steps, self._limit, self._may_idle = 0, self._read_limit(), False
         self.agents = self._look() or self.possible_agents
         return self._report(self.agents, {"battle_won": False})

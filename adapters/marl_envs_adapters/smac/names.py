@@ -1,8 +1,12 @@
 """Finding a map in SMAC, SMACv2 or SMAClite. None of the three is on PyPI."""
 
+import ast
+import sys
 from collections.abc import Mapping
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +17,7 @@ from marl_envs_adapters.gym import names as gym_names
 _OWNERS = {"smac": "oxwhirl", "smacv2": "oxwhirl", "smaclite": "uoe-agents"}
 _LITE = "smaclite/"
 _CUSTOM = "smaclite/custom"  # It needs a map_file.
+_MAPS = "env.starcraft2.maps.smac_maps"
 
 
 def available() -> list[str]:
@@ -20,7 +25,7 @@ def available() -> list[str]:
     found: list[str] = []
     for package in _OWNERS:
         try:
-            found += [name for name in _maps(package) if _package_of(name, {}) == package and name != _CUSTOM]
+            found += [name for name in _listed(package) if _package_of(name, {}) == package and name != _CUSTOM]
         except ModuleNotFoundError:
             continue
     return sorted(found)
@@ -29,6 +34,12 @@ def available() -> list[str]:
 def make(name: str, options: Mapping[str, Any]) -> Any:
     """Build the simulator for the map `name`."""
     package = _package_of(name, options)
+    imported = {each for each in ("smac", "smacv2") if f"{each}.{_MAPS}" in sys.modules}
+    if imported and package not in {*imported, "smaclite"}:
+        raise RuntimeError(
+            f"{name} needs {package}, but this process has imported {imported.pop()}. The two define the same maps, so "
+            "neither could launch StarCraft once both are imported. Use a process for each."
+        )
     if name.removesuffix("-v0") not in (maps := _maps(package)):
         raise unknown_name(f"map of {package}:", name, maps)
     if package == "smaclite":
@@ -47,9 +58,22 @@ def _package_of(name: str, options: Mapping[str, Any]) -> str:
     return "smacv2" if name.startswith("10gen_") or "capability_config" in options else "smac"
 
 
+def _listed(package: str) -> list[str]:
+    """Return the maps of `package`. Those of SMAC and SMACv2 are read from their source, as the two imports clash."""
+    if package == "smaclite" or f"{package}.{_MAPS}" in sys.modules:
+        return _maps(package)
+    for folder in getattr(find_spec(package), "submodule_search_locations", None) or ():
+        source = Path(folder, *_MAPS.split(".")).with_suffix(".py")
+        for statement in ast.parse(source.read_bytes()).body if source.is_file() else ():
+            match statement:
+                case ast.Assign([ast.Name("map_param_registry")], ast.Dict(keys)):
+                    return [str(key.value) for key in keys if isinstance(key, ast.Constant)]
+    return []
+
+
 def _maps(package: str) -> list[str]:
     if package != "smaclite":
-        return list(_require(package, "env.starcraft2.maps.smac_maps").get_smac_map_registry())
+        return list(_require(package, _MAPS).get_smac_map_registry())
     _require(package, "env")
     return [name.removesuffix("-v0") for name in import_module("gymnasium").registry if name.startswith(_LITE)]
 

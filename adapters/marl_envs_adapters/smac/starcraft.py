@@ -11,6 +11,10 @@ class StarCraft:
 
     def __init__(self, core: Any) -> None:
         self._core = core
+        self._bonuses = getattr(core, "max_reward", None)
+        """What kills and a win add to `max_reward`. The simulator adds the enemies' health at every launch."""
+        if core._sc2_proc is not None and hasattr(core, "reward_win"):
+            self._bonuses = core.n_enemies * core.reward_death_value + core.reward_win
 
     @classmethod
     def inside(cls, simulator: Any) -> Self | None:
@@ -26,6 +30,16 @@ class StarCraft:
         """Let the next reset launch the game again, as it takes a seed only then."""
         self._core.close()
         self._core._sc2_proc, self._core._episode_count, self._core._seed = None, 0, seed % 2**32
+        if self._bonuses is not None:
+            self._core.max_reward = self._bonuses
+
+    def scale_rewards(self) -> None:
+        """Scale the rewards of the battle that has just begun by the most that it can pay.
+
+        The simulator counts only its first battle's enemies, and counts them again while it waits for units to appear.
+        """
+        if self._bonuses is not None and (enemies := getattr(self._core, "enemies", None)):
+            self._core.max_reward = self._bonuses + sum(unit.health_max + unit.shield_max for unit in enemies.values())
 
     def rewind(self) -> None:
         """Let the next reset start from the seed that the simulator was built with, if it was given one."""

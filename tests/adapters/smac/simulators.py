@@ -1,5 +1,7 @@
 """Small simulators with SMAC's interface, in the forms that are in use."""
 
+from types import SimpleNamespace
+
 import gymnasium
 import numpy as np
 
@@ -99,7 +101,10 @@ class GlobalDraws(Skirmish):
 
 
 class Lite(gymnasium.Env):
-    """As SMAClite: a Gymnasium env with the getters, but no `get_env_info`, no limit and no word of a win."""
+    """As SMAClite: a Gymnasium env with the getters, but no `get_env_info`, no limit and no word of a win.
+
+    Its state ends with the latest actions, which its reset does not clear.
+    """
 
     n_agents = 3
     action_space = gymnasium.spaces.Tuple([gymnasium.spaces.Discrete(4)] * 3)
@@ -107,14 +112,18 @@ class Lite(gymnasium.Env):
 
     def __init__(self, **script):
         self.battle = FiveValues(episode_limit=np.inf, **script)
-        self.get_obs, self.get_state = self.battle.get_obs, self.battle.get_state
-        self.get_avail_actions = self.battle.get_avail_actions
+        self.get_obs, self.get_avail_actions = self.battle.get_obs, self.battle.get_avail_actions
+        self.last_actions = np.zeros(3)
+
+    def get_state(self):
+        return np.float32([*self.battle.get_state(), *self.last_actions])
 
     def reset(self, seed=None, options=None):
         self.enemies = {0: "marine"}
         return self.battle.reset(seed)
 
     def step(self, actions):
+        self.last_actions = np.array(actions, float)
         *values, info = self.battle.step(actions)
         self.enemies = {} if info["battle_won"] else self.enemies
         return *values, {}
@@ -161,3 +170,31 @@ class StarCraft2Env(Skirmish):
     def close(self):
         if self._sc2_proc:
             self._sc2_proc.close()
+
+
+class ScaledRewards(StarCraft2Env):
+    """Kills one enemy on each step, and pays 20 times the share of `max_reward` that this earns.
+
+    As in SMAC, each launch adds the enemies' health to `max_reward`, and does so again if units are `late` to appear.
+    With `mixed` teams the enemies differ from one battle to the next, as in SMACv2.
+    """
+
+    n_enemies, reward_death_value, reward_win = 3, 10, 200
+
+    def __init__(self, late=False, mixed=False, **script):
+        super().__init__(win_at=3, **script)
+        self.late, self.mixed, self.enemies, self.max_reward = late, mixed, {}, 3 * 10 + 200
+
+    def reset(self):
+        start = super().reset()
+        shields = self.rng.randint(80, size=3) * self.mixed
+        self.enemies = {unit: SimpleNamespace(health_max=45, shield_max=int(shields[unit])) for unit in range(3)}
+        if self._episode_count == 0:
+            self.max_reward += (3 * 45 + shields.sum()) * (1 + self.late)
+        return start
+
+    def step(self, actions):
+        killed = self.enemies[self.steps]
+        _, done, info = super().step(actions)
+        earned = killed.health_max + killed.shield_max + self.reward_death_value + self.reward_win * done
+        return 20 * earned / self.max_reward, done, info

@@ -18,6 +18,7 @@ from tests.adapters.smac.simulators import (
     Lite,
     PerAgent,
     Process,
+    ScaledRewards,
     Skirmish,
     StarCraft2Env,
     WinsUnannounced,
@@ -210,6 +211,24 @@ def test_starcraft_runs_in_one_process_at_a_time():
     assert Process.running == before
 
 
+@pytest.mark.parametrize("script", [{}, {"late": True}, {"mixed": True}])
+@pytest.mark.parametrize("launched", [False, True])
+def test_every_won_battle_pays_20(script, launched):
+    simulator = ScaledRewards(seed=0, **script)
+    if launched:
+        simulator.reset()
+    with SmacEnv(simulator) as env:
+        for seed in range(3):
+            assert play(env, 9)["next", "reward"].view(3, 3).sum(1).tolist() == pytest.approx([20] * 3)
+            env.set_seed(seed)
+
+
+def test_an_episode_does_not_start_with_the_last_ones_actions():
+    rollout = play(SmacEnv(Lite(), episode_limit=2, seed=0), 6)
+    assert not rollout["state"][::2, 4:].any()
+    assert torch.equal(rollout["next", "state"][:, 4:], rollout["agents", "action"].float())
+
+
 def test_a_crash_of_starcraft_is_a_truncation():
     last = SmacEnv(StarCraft2Env(crash_at=3)).rollout(9)["next"][2]
     assert last["truncated"] and not last["terminated"] and not last["info", "battle_won"]
@@ -224,6 +243,22 @@ def test_a_map_is_found_in_the_package(monkeypatch):
         assert env.map_name == "2s3z" and env.rollout(9)["next", "info", "battle_won"].tolist() == [False, True]
     with pytest.raises(ValueError, match="Did you mean '2s3z'"):
         me.make("smac:2s3")
+
+
+def test_listing_imports_neither_smac_nor_smacv2(tmp_path, monkeypatch):
+    for package, maps in {"smac": {"3m": {}, "8m": {}}, "smacv2": {"10gen_zerg": {}, "3m": {}}}.items():
+        (folder := tmp_path / package / "env/starcraft2/maps").mkdir(parents=True)
+        (folder / "smac_maps.py").write_text(f"from pysc2.maps import lib\nmap_param_registry = {maps}")
+        (tmp_path / package / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert [name for name in SmacEnv.available() if "/" not in name] == ["10gen_zerg", "3m", "8m"]
+    assert not {"smac", "smacv2"} & sys.modules.keys()
+
+
+def test_smacv2_is_refused_beside_smac(monkeypatch):
+    monkeypatch.setitem(sys.modules, "smac.env.starcraft2.maps.smac_maps", SimpleNamespace())
+    with pytest.raises(RuntimeError, match="needs smacv2, but this process has imported smac"):
+        SmacEnv("10gen_zerg", capability_config={})
 
 
 @pytest.mark.parametrize(("name", "package"), [("3m", "smac"), ("10gen_zerg", "smacv2"), ("smaclite/3m", "smaclite")])
