@@ -16,6 +16,7 @@ from marl_envs_adapters._games.conventions import Start, Step
 from marl_envs_adapters._games.spaces import Field, choices, unbounded
 from marl_envs_adapters._install import require
 from marl_envs_adapters._naming import unknown_name
+from marl_envs_adapters.suites import overcooked_rules
 from marl_envs_adapters.suites.env import SuiteEnv
 
 _TASKS = (
@@ -70,13 +71,13 @@ class Kitchen:
     ) -> None:
         if isinstance(horizon, bool) or not isinstance(horizon, int | np.integer) or horizon < 1:
             raise ValueError(f"horizon must be a whole number, 1 or more, got {horizon!r}.")
-        package = import_module("overcooked_ai_py.mdp.overcooked_mdp")
-        self.mdp = package.OvercookedGridworld.from_layout_name(layout, **options)
+        overcooked_rules.require_number("shaping_weight", shaping_weight)
+        self.mdp = overcooked_rules.build_gridworld(layout, options)
         if self.mdp.num_players != 2:
             raise ValueError(f"overcooked-ai encodes kitchens with 2 cooks, and {layout!r} has {self.mdp.num_players}.")
         self.horizon, self.shaping_weight = horizon, shaping_weight
         self.possible_agents = self.agents = ["agent_0", "agent_1"]
-        self._moves, self._recipes = package.Action.INDEX_TO_ACTION, package.Recipe
+        self._moves = import_module("overcooked_ai_py.mdp.actions").Action.INDEX_TO_ACTION
         self.reset()
 
     def observation_space(self, agent: str) -> Field:
@@ -86,35 +87,32 @@ class Kitchen:
         return choices(len(self._moves))
 
     def reset(self, seed: int | None = None) -> Start:
-        self._use_own_recipes()
-        self.current = self.mdp.get_standard_start_state()
-        return Start(self._observe(), self._infos([0, 0]))
+        with overcooked_rules.recipes_of(self.mdp):
+            self.current = self.mdp.get_standard_start_state()
+            return Start(self._observe(), self._infos([0, 0]))
 
     def step(self, actions: Mapping[str, int]) -> Step:
-        self._use_own_recipes()
-        self.current, earned = self.mdp.get_state_transition(
-            self.current, [self._moves[actions[agent]] for agent in self.agents]
-        )
+        with overcooked_rules.recipes_of(self.mdp):
+            moves = [self._moves[actions[agent]] for agent in self.agents]
+            self.current, earned = self.mdp.get_state_transition(self.current, moves)
+            observations = self._observe()
         shaped = earned["shaped_reward_by_agent"]
         reward = float(sum(earned["sparse_reward_by_agent"]) + self.shaping_weight * sum(shaped))
         each = partial(dict.fromkeys, self.agents)
         over = bool(self.current.timestep >= self.horizon)
-        return Step(self._observe(), each(reward), each(False), each(over), self._infos(shaped))
+        return Step(observations, each(reward), each(False), each(over), self._infos(shaped))
 
     def state(self) -> np.ndarray:
         return self._seen[0].ravel()
 
     def render(self) -> np.ndarray:
-        self._use_own_recipes()
+        if any(len(getattr(each, "ingredients", ())) > 3 for each in self.current.all_objects_list):
+            raise RuntimeError("overcooked-ai has no picture of a soup with more than 3 ingredients.")
         # A new one each time, as its fonts die with anyone's `pygame.quit()`.
         painter = require("overcooked_ai_py.visualization.state_visualizer", "overcooked").StateVisualizer()
-        surface = painter.render_state(self.current, self.mdp.terrain_mtx)
+        with overcooked_rules.recipes_of(self.mdp):
+            surface = painter.render_state(self.current, self.mdp.terrain_mtx)
         return import_module("pygame").surfarray.array3d(surface).swapaxes(0, 1)
-
-    def _use_own_recipes(self) -> None:
-        """The package keeps prices and cooking times in a class, so they are those of the kitchen built last."""
-        if self._recipes.configuration is not self.mdp.recipe_config:
-            self._recipes.configure(self.mdp.recipe_config)
 
     def _observe(self) -> dict[str, np.ndarray]:
         self._seen = np.array(self.mdp.lossless_state_encoding(self.current, self.horizon), np.float32)

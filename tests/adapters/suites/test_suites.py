@@ -152,6 +152,50 @@ def test_each_kitchen_keeps_its_own_prices():
     assert cook(shaped)["next", "reward"].sum() == 20 + 0.5 * (3 * 3 + 3 + 5)
 
 
+ONIONS = {"ingredients": ["onion"] * 3}
+
+
+@pytest.mark.parametrize(
+    ("options", "paid"),
+    [
+        ({"delivery_reward": 0}, 0),
+        ({"delivery_reward": -5}, -5),
+        ({"recipe_values": [0]}, 0),
+        ({"onion_value": 2, "tomato_value": 0}, 6),
+        ({"onion_value": 0, "tomato_value": 2}, 0),
+        ({"start_bonus_orders": [ONIONS], "order_bonus": 3}, 60),
+        ({"start_all_orders": [{"ingredients": ["onion"]}], "delivery_reward": 7}, 0),
+        ({"rew_shaping_params": {"DISH_PICKUP_REWARD": 100}, "shaping_weight": 1}, 20 + 3 * 3 + 100 + 5),
+    ],
+)
+def test_a_soup_pays_what_the_options_say(options, paid):
+    assert cook(me.make("overcooked:cramped_room", **options))["next", "reward"].sum() == paid
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "steps"),
+    [
+        ("cramped_room", {"cook_time": 0}, 0),
+        ("cramped_room", {"onion_time": 2, "tomato_time": 0}, 6),
+        ("cramped_room_o_3orders", {"cook_time": 4}, 4),  # The layout has a time for each order.
+    ],
+)
+def test_a_soup_cooks_as_long_as_the_options_say(layout, options, steps):
+    remaining = cook(me.make(f"overcooked:{layout}", **options))["next", "agents", "observation"][..., 20]
+    assert remaining.max() == max(steps - 1, 0)  # A pot cooks on the step that starts it.
+
+
+@pytest.mark.parametrize("most", [1, 4])
+def test_a_kitchen_does_not_inherit_the_size_of_anothers_pots(most):
+    other = me.make("overcooked:cramped_room", max_num_ingredients=most, start_all_orders=[])
+    assert len(other.unwrapped.current.all_orders) == {1: 2, 4: 14}[most]
+    assert len(me.make("overcooked:tutorial_1").unwrapped.current.all_orders) == 2  # It starts from a given state.
+    other.reset()
+    env = me.make("overcooked:cramped_room", start_all_orders=[])
+    assert len(env.unwrapped.current.all_orders) == 9
+    assert cook(env, between=other.reset)["next", "reward"].sum() == 20
+
+
 @pytest.mark.parametrize("id", SHORT)
 def test_a_batch_resumes(id):
     env, other = (me.make(id, num_envs=2, seed=seed, **SHORT[id]) for seed in (0, 1))
@@ -235,6 +279,13 @@ def test_a_gym_id_finds_its_package(package, name, monkeypatch):
         ("overcooked:cramped", {}, ValueError, "cramped_room"),
         ("overcooked:cramped_room", {"horizn": 5}, TypeError, "Did you mean 'horizon'"),
         ("overcooked:cramped_room", {"horizon": 0}, ValueError, "horizon must be"),
+        ("overcooked:cramped_room", {"cook_time": -1}, ValueError, "cook_time must be a finite number, 0 or more"),
+        ("overcooked:cramped_room", {"delivery_reward": "5"}, ValueError, "delivery_reward must be"),
+        ("overcooked:cramped_room", {"max_num_ingredients": 2}, ValueError, "max_num_ingredients=2"),
+        ("overcooked:cramped_room", {"start_all_orders": [["onion"]]}, ValueError, "An order looks like"),
+        ("overcooked:cramped_room", {"rew_shaping_params": {"DISH_REWARD": 1}}, ValueError, "DISH_PICKUP_REWARD"),
+        ("overcooked:counter_circuit", {"start_all_orders": [ONIONS]}, ValueError, "Pass start_bonus_orders"),
+        ("overcooked:tutorial_3", {}, ValueError, "order_bonus"),
         ("overcooked:multiplayer_schelling", {}, ValueError, "has 4"),
     ],
 )
