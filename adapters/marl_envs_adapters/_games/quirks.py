@@ -25,7 +25,8 @@ _CHECKING_WRAPPERS = ("OrderEnforcing", "PassiveEnvChecker", "TimeLimit")
 _ON_SCREEN = ("cooperative_pong", "pistonball")
 
 
-def _is_from(game: Any, package: str) -> bool:
+def is_from(game: Any, package: str) -> bool:
+    """Say whether the class of `game`, or one that it derives from, is defined in `package`."""
     return any(kind.__module__.startswith(package + ".") for kind in type(game).__mro__)
 
 
@@ -46,9 +47,9 @@ def carried_over(game: Any) -> Callable[[Any], list[tuple[Any, str, Any]]] | Non
     """Return a function that lists what the unwrapped `game` carries into its next episode, if it carries anything:
     each as an object, the name of its attribute, and the value that a new game has there.
     """
-    if _is_from(game, "pettingzoo.butterfly") and hasattr(game, "zombie_spawn_interval"):
+    if is_from(game, "pettingzoo.butterfly") and hasattr(game, "zombie_spawn_interval"):
         return _zombie_timer
-    return _players_squares if _is_from(game, "lbforaging") else None
+    return _players_squares if is_from(game, "lbforaging") else None
 
 
 def _zombie_timer(game: Any) -> list[tuple[Any, str, Any]]:
@@ -62,7 +63,7 @@ def _players_squares(game: Any) -> list[tuple[Any, str, Any]]:
 
 def hides_its_generator(game: Any) -> bool:
     """Say whether the unwrapped `game` draws from a generator in native code, which can be seeded but not read."""
-    return _is_from(game, "magent2") or _is_from(game, "ale_py") or _is_from(game, "pettingzoo.atari")
+    return is_from(game, "magent2") or is_from(game, "ale_py") or is_from(game, "pettingzoo.atari")
 
 
 def observes_its_screen(name: str) -> bool:
@@ -77,7 +78,7 @@ def sees_nothing(game: Any) -> bool:
 
 def hidden_time_limit(game: Any) -> Callable[[Any], bool] | None:
     """Return a test of whether only its step limit ended the unwrapped `game`, if it reports that as terminated."""
-    return _food_is_left if _is_from(game, "lbforaging") else _robots_are_busy if _is_from(game, "rware") else None
+    return _food_is_left if is_from(game, "lbforaging") else _robots_are_busy if is_from(game, "rware") else None
 
 
 def _food_is_left(game: Any) -> bool:
@@ -91,22 +92,20 @@ def _robots_are_busy(game: Any) -> bool:
 
 def with_later_infos(game: Any, infos: Mapping[Any, Any]) -> list[Mapping[Any, Any]]:
     """Return a reset's `infos` and what steps of the unwrapped `game` are known to make of them, with no trial."""
-    if not (_is_from(game, "gymnasium.envs.toy_text") and "prob" in infos.get("agent", {})):
+    if not (is_from(game, "gymnasium.envs.toy_text") and "prob" in infos.get("agent", {})):
         return [infos]
     return [infos, {"agent": {"prob": 0.5}}]  # FrozenLake's is an int at reset.
 
 
 def beneath_autoreset(game: Any) -> Any:
     """Return `game` without old Gym's `AutoResetWrapper`, which would start an episode that is never played."""
-    return game.env if type(game).__name__ == "AutoResetWrapper" and _is_from(game, "gym") else game
+    return game.env if type(game).__name__ == "AutoResetWrapper" and is_from(game, "gym") else game
 
 
 def state_method(game: Any) -> Callable[[], Any]:
     """Return `game.state`, or for multiwalker a version that also works once a walker has fallen and is removed."""
     unwrapped = getattr(game, "unwrapped", game)
-    return (
-        partial(_walkers_state, game, unwrapped) if _is_from(unwrapped, "pettingzoo.sisl.multiwalker") else game.state
-    )
+    return partial(_walkers_state, game, unwrapped) if is_from(unwrapped, "pettingzoo.sisl.multiwalker") else game.state
 
 
 def _walkers_state(game: Any, unwrapped: Any) -> Any:
@@ -126,7 +125,7 @@ def unchanged_since_first_release(game: Any, checksums: dict[str, int]) -> dict[
     changed = {"terminated", "truncated", "mask"}
     if any(observes_its_screen(kind.__module__) for kind in type(game).__mro__):
         changed |= {"observation", "state"}
-    elif _is_from(game, "pettingzoo.sisl.multiwalker"):
+    elif is_from(game, "pettingzoo.sisl.multiwalker"):
         changed.add("state")
     elif hasattr(game, "agent_iter") and not is_bundled(game):
         changed.add("reward")

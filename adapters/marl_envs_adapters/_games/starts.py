@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from marl_envs_adapters._games import corrections
 from marl_envs_adapters._games.conventions import ResetCall, Start
 from marl_envs_adapters._games.driver import Driver
 from marl_envs_adapters._games.episode import Episode, episode_seed
@@ -30,7 +31,8 @@ class Starter:
         self._game, self._driver, self._simulator, self._private, self._name = game, driver, simulator, private, name
         self._reset = ResetCall(game)
         self._unwrapped = getattr(simulator, "unwrapped", simulator)
-        self._list_carried = carried_over(self._unwrapped)
+        corrections.prepare(self._unwrapped, name)
+        self._list_carried, self._correct = carried_over(self._unwrapped), corrections.after_reset(self._unwrapped)
         self._paths: list[Path] | None = None
 
     def stream_repeats(self, options: dict[str, Any], undo: Callable[[], None] | None = None) -> bool:
@@ -107,7 +109,10 @@ class Starter:
             return self._restart(episode_seed(~seed, 1), options)
 
     def _restart(self, seed: int | None, options: dict[str, Any] | None) -> Start:
-        return self._driver.read_start(self._game, self._reset(seed, options and copy.deepcopy(options)))
+        result = self._reset(seed, options and copy.deepcopy(options))
+        if self._correct:
+            self._correct()
+        return self._driver.read_start(self._game, result)
 
     def _generator_states(self) -> dict[Path, Any]:
         return read_generators(self._simulator, find_generators(self._simulator))

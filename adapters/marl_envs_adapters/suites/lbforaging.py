@@ -50,10 +50,12 @@ class LbforagingEnv(SuiteEnv):
         gymnasium = import_module("gymnasium")
         if not (parts := _NAME.fullmatch(task)):
             raise unknown_name("Level-Based Foraging task", task, _TASKS)
+        if options.get("grid_observation"):
+            raise ValueError(
+                "lbforaging cannot be built with grid_observation=True, as it gives its space a wrong shape."
+            )
         template = next(spec for spec in gymnasium.registry.values() if spec.name == _TEMPLATE)
         rows, columns, players, foods = (int(parts[each]) for each in ("rows", "columns", "players", "foods"))
-        if min(rows, columns) < 3 or not (players and foods) or players >= rows * columns:
-            raise ValueError(f"{task!r} needs a field of 3x3 or more, with room for a food and at least one player.")
         sight = parts["sight"] or parts["late_sight"]
         name = f"Foraging{f'-{sight}s' if sight else ''}-{rows}x{columns}-{players}p-{foods}f"
         name += "-coop" * bool(parts["coop"]) + "-pen" * bool(parts["penalty"]) + f"-v{template.version}"

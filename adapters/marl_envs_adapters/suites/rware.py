@@ -35,7 +35,11 @@ class RwareEnv(SuiteEnv):
         return list(_TASKS) if is_installed("rware") else []
 
     def _make(self, task: str, options: Mapping[str, Any]) -> tuple[str, Any]:
-        require("rware", "rware")
+        kinds = require("rware.warehouse", "rware").ObservationType
+        if not isinstance(kind := options.get("observation_type", kinds.FLATTENED), kinds):  # It would mean DICT.
+            raise TypeError(f"observation_type must be a `rware.warehouse.ObservationType`, got {kind!r}.")
+        if kind is kinds.DICT and not options.get("msg_bits"):
+            raise ValueError("rware's DICT observations fit their space only with msg_bits=1 or more. Use FLATTENED.")
         name = "rware-" + task.removeprefix("rware-")
         specs = [spec for spec in import_module("gymnasium").registry.values() if spec.name.startswith("rware-")]
         if not any(name in (spec.id, spec.name) for spec in specs):

@@ -41,9 +41,20 @@ class Table:
         assert np.array_equal(ours, seen), (agent, t)
 
 
+def reset_by_the_rules(raw, seed):
+    """Reset a parallel game. MAgent2 then has to be told the sizes of its teams and where its walls are."""
+    observations, _ = raw.reset(seed=seed)
+    if type(raw).__module__.startswith("magent2."):
+        raw.team_sizes = [len(raw.env.get_agent_id(team)) for team in raw.handles]
+        raw.base_state[:] = 0
+        for x, y in raw.env._get_walls_info():
+            raw.base_state[x, y, 0] = 1
+    return observations
+
+
 def require_parallel_match(env, rollout, raw, seed):
     table = Table(env, rollout)
-    observations, _ = raw.reset(seed=seed)
+    observations = reset_by_the_rules(raw, seed)
     for agent, seen in observations.items():
         table.require_observation(agent, 0, seen, after=False)
     for t in range(table.length):

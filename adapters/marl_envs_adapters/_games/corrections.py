@@ -1,0 +1,85 @@
+"""Corrects what MAgent2, Level-Based Foraging and RWARE get wrong about themselves, whichever adapter plays them."""
+
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from marl_envs_adapters._games.quirks import is_from
+
+
+def prepare(game: Any, name: str) -> None:
+    """Mend the unwrapped `game` before its first reset, or refuse options with which it would go wrong later."""
+    if is_from(game, "lbforaging"):
+        _check_foraging(game, name)
+        _bound_rows_and_columns(game)
+    elif is_from(game, "rware"):
+        _check_warehouse(game, name)
+
+
+def after_reset(game: Any) -> Callable[[], None] | None:
+    """Return what to call after each reset of the unwrapped `game`, if its own reset leaves something out of date."""
+    return partial(_read_the_new_map, game) if is_from(game, "magent2") else None
+
+
+def _read_the_new_map(game: Any) -> None:
+    """MAgent2 counts its teams before it adds their units, so on the first step all would take the first team's
+    actions. It also reads the walls for `state()` only when it is built.
+    """
+    sizes = [game.env.get_num(team) for team in game.handles]
+    # `state()` puts extra features after two channels for each entry here, so gather's food needs an entry too.
+    game.team_sizes = sizes + [0] * (len(game._all_handles) - len(sizes))
+    x, y = game.env._get_walls_info().T
+    game.base_state = np.zeros_like(game.base_state)
+    game.base_state[x, y, 0] = 1
+
+
+def _bound_rows_and_columns(game: Any) -> None:
+    """lbforaging bounds a row by the number of columns and the reverse, and asserts those bounds on every step."""
+    rows, columns = game.field.shape
+    for space in game.observation_space if rows != columns else ():
+        if space.high.ndim == 1:
+            space.high[space.low == -1] = np.resize([rows - 1, columns - 1], np.count_nonzero(space.low == -1))
+
+
+def _check_foraging(game: Any, name: str) -> None:
+    _require_numbers(name, 0, max_episode_steps=game._max_episode_steps, sight=game.sight)
+    _require_numbers(name, 0, min_food_level=min(game.min_food_level, default=0))
+    _require_numbers(name, 0, min_player_level=min(game.min_player_level, default=0))
+    _require_numbers(name, -np.inf, penalty=game.penalty)
+    if min(game.field.shape) < 3 or not game.max_num_food or not 0 < len(game.players) < game.field.size:
+        raise ValueError(f"{name} needs a field of 3x3 or more, with room for a food and at least one player.")
+    weakest = sum(sorted(game.min_player_level)[:3])
+    if game.max_food_level is None and not game.force_coop and max(game.min_food_level) > weakest:
+        raise ValueError(
+            f"In {name}, a food's level is at most the sum of the three lowest player levels, which may be {weakest}. "
+            f"That is below min_food_level={max(game.min_food_level)}. Pass max_food_level, or raise min_player_level."
+        )
+
+
+def _check_warehouse(game: Any, name: str) -> None:
+    _require_numbers(name, 0, max_steps=game.max_steps or 0, max_inactivity_steps=game.max_inactivity_steps or 0)
+    if type(game.reward_type).__name__ != "RewardType":
+        raise TypeError(f"{name} would never pay with reward_type={game.reward_type!r}. Pass a `rware.RewardType`.")
+    if game.request_queue_size >= (shelves := np.count_nonzero(game.highways == 0)):
+        raise ValueError(
+            f"{name} has {shelves} shelves, and each delivery requests one that is not requested yet. "
+            f"So request_queue_size must be below {shelves}, got {game.request_queue_size}."
+        )
+    for layer in game.image_observation_layers if game.image_dict_obs else ():
+        if getattr(layer, "name", None) in ("AGENT_DIRECTION", "AGENT_LOAD"):
+            raise ValueError(
+                f"{name} swaps x and y in its {layer.name} layer. Leave it out of image_observation_layers."
+            )
+    if game.normalised_coordinates and not (game.fast_obs or game.image_dict_obs):
+        raise ValueError(
+            f"{name} rounds normalised_coordinates down to whole numbers in a DICT observation. Use FLATTENED."
+        )
+
+
+def _require_numbers(name: str, least: float, **options: Any) -> None:
+    for option, value in options.items():
+        if not (isinstance(value, Real) and float(value) >= least):
+            raise ValueError(f"In {name}, {option} must be a number{'' if least else ', 0 or more'}, got {value!r}.")
