@@ -20,6 +20,7 @@ _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
 _BY_COMPUTED_NAME = frozenset(
     {"getattr", "setattr", "vars", "globals", "__dict__", "__getattribute__", "attrgetter", "eval", "import_module"}
 )
+_APPENDING = ("append", "extend", "add")
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "__init_subclass__"})
 
 
@@ -61,6 +62,8 @@ class Names(NamedTuple):
     """Its string constants, which may be given to `getattr` or be the names of keyword arguments."""
     assigned: frozenset[str]
     """The attributes, globals and closure variables that it assigns to."""
+    consulted: frozenset[str]
+    """The names that it uses for more than appending to them. A list that is only appended to is a log."""
     references: tuple[Reference, ...]
     mentioned: frozenset[str]
     """Its attributes, globals and strings together."""
@@ -88,7 +91,7 @@ def names(code: CodeType) -> Names:
     (['agents', 'rand', 'random'], (Reference(root='np', attributes=('random', 'rand'), level=None),))
     """
     attribute_names, assigned, references = set[str](), set[str](), list[tuple[str, list[str], int | None]]()
-    constants: list[Any] = []
+    consulted, constants = set[str](), list[Any]()
     for each in with_nested(code):
         steps, chain = instructions(each), list[str]()
         constants += each.co_consts
@@ -98,6 +101,8 @@ def names(code: CodeType) -> Names:
                 attribute_names.add(name)
             if operation in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
                 assigned.add(name)
+            if operation.startswith("LOAD_") and isinstance(name, str) and not _appends(steps[index + 1 : index + 8]):
+                consulted.add(name)
             if operation in ("LOAD_ATTR", "LOAD_METHOD"):
                 chain.append(name)
                 continue
@@ -113,7 +118,15 @@ def names(code: CodeType) -> Names:
     global_names = frozenset(root for root, _, level in references if level is None)
     found = sorted({Reference(root, tuple(chain), level) for root, chain, level in references}, key=repr)
     mentioned = global_names | attribute_names | strings
-    return Names(frozenset(attribute_names), global_names, strings, frozenset(assigned), tuple(found), mentioned)
+    uses = frozenset(assigned), frozenset(consulted)
+    return Names(frozenset(attribute_names), global_names, strings, *uses, tuple(found), mentioned)
+
+
+def _appends(steps: list[dis.Instruction]) -> bool:
+    """Say whether `steps` append to the value that has just been loaded, or to one of its items."""
+    while len(steps) > 2 and (steps[1].opname == "BINARY_SUBSCR" or steps[1].argrepr == "[]"):
+        steps = steps[2:]
+    return bool(steps) and steps[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and steps[0].argval in _APPENDING
 
 
 def imported_by(function: FunctionType) -> list[str]:
@@ -196,6 +209,7 @@ class Reach:
         enter: says whether to look inside the value at a place. By default every value is entered.
         reads: says whether to read the code and the globals of a module. By default all but libraries are read.
         named_only: whether an object's own attributes also wait until some code mentions them.
+        unwrap: returns the object to look into in place of a wrapper around it.
         limit: the most places to visit. If there are more, `complete` is False.
     """
 
@@ -207,6 +221,7 @@ class Reach:
         enter: Enter | None = None,
         reads: Callable[[str], bool] = _is_users,
         named_only: bool = False,
+        unwrap: Callable[[Any], Any] = lambda value: value,
         limit: int = 50_000,
     ) -> None:
         self.places: dict[Path, Place] = {}
@@ -221,10 +236,10 @@ class Reach:
         seen: dict[int, Any] = {}
         while (self._queue or self._release_named()) and len(self.places) < limit:
             path, place = self._queue.popleft()
-            self.places[path], value = place, place.get()
+            self.places[path], value = place, unwrap(place.get())
             if not is_plain(value) and id(value) not in seen and (enter is None or enter(path, place)):
                 seen[id(value)] = value
-                self._open(path, place)
+                self._open(path, place if value is place.get() else Place.of(value))
         self.complete = not self._queue
 
     @property
