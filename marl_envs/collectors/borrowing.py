@@ -55,7 +55,7 @@ def evaluating(
         if seed is not None:
             env.set_seed(seed)
         seed = secrets.randbits(32) if stepper.run.last_seed is None else stepper.run.last_seed
-        with rng.IsolatedRng(seed, users=(policy, env)).installed(), torch.no_grad():
+        with rng.IsolatedRng(seed).installed(), torch.no_grad():
             yield stepper
 
 

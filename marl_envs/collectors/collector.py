@@ -327,8 +327,6 @@ class Collector(CollectorBase):
     def _playing(self, warming_up: bool) -> Iterator[RolloutLoop]:
         """Yield the loop that plays the rest of a batch, under the policy's streams and modes."""
         stepper = self._stepper
-        if self._stream is not None:
-            self._stream.used_by(self._acting, self.env)
         stream = contextlib.nullcontext() if self._stream is None else self._stream.installed()
         # Left to itself, a probabilistic module would take its mode and never explore.
         with stream, torch.no_grad(), set_interaction_type(interaction_type() or InteractionType.RANDOM):

@@ -7,6 +7,7 @@ says yes, which only costs time.
 import dis
 import gc
 import logging
+import random
 import re
 import sys
 import threading
@@ -19,9 +20,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from marl_envs.rng.routing import MODULES, STAND_IN_OF, StandIn, rebind
 from marl_envs.rng.states import global_generators
 
+MODULES = {"numpy": np.random, "python": random}
+_FUNCTIONS = {id(f) for m in MODULES.values() for n in m.__all__ if not isinstance(f := getattr(m, n), type)}
+_FUNCTIONS.discard(id(np.random.default_rng))
 _MAX_OBJECTS, _MAX_ITEMS, _MAX_FUNCTIONS = 50_000, 2_000, 3_000
 
 # The code of these packages is not read: it draws only through the names below, or under an `IsolatedRng`.
@@ -59,15 +62,6 @@ def draws_globally(*users: object, trusted: tuple[str, ...] = ()) -> bool:
     return any(_Search(users, trusted).findings())
 
 
-def make_routable(*users: object) -> frozenset[str]:
-    """Rebind the functions of global generators that `users` hold. Return the generators that are still held.
-
-    >>> make_routable([np.random.rand]), make_routable((np.random.rand,))
-    (frozenset(), frozenset({'numpy'}))
-    """
-    return frozenset(_Search(users, rebinding=True).findings()).intersection(MODULES)
-
-
 class _Reference(NamedTuple):
     """A global name, or with `level` an imported module, and the attributes that the code then takes from it."""
 
@@ -87,8 +81,7 @@ class _Code(NamedTuple):
 class _Search:
     """A breadth-first walk over objects and code. In an installed library it follows only members that are named."""
 
-    def __init__(self, users: Iterable[object], trusted: tuple[str, ...] = (), rebinding: bool = False) -> None:
-        self._rebinding = rebinding
+    def __init__(self, users: Iterable[object], trusted: tuple[str, ...] = ()) -> None:
         self._trusted = tuple(f"{name}." for name in trusted)
         self._queue = deque(users)
         self._seen: dict[int, object] = {}
@@ -111,9 +104,7 @@ class _Search:
                 self._add_parts(value)
             elif id(value) in self._globals:
                 yield self._globals[id(value)]
-            elif id(value) in STAND_IN_OF:
-                yield STAND_IN_OF[id(value)].generator_name
-            elif kind is StandIn or _is_torch_draw(value) or any(value is each for each in MODULES.values()):
+            elif id(value) in _FUNCTIONS or _is_torch_draw(value) or any(value is each for each in MODULES.values()):
                 yield _ROUTABLE
             elif kind is FunctionType:
                 yield from self._read(value)
@@ -134,9 +125,6 @@ class _Search:
             parts = []  # The globals of a compiled function.
         else:
             parts = gc.get_referents(value)
-            if self._rebinding and not STAND_IN_OF.keys().isdisjoint(map(id, parts[:_MAX_ITEMS])):
-                rebind(value)
-                parts = gc.get_referents(value)
         if len(self._seen) < _MAX_OBJECTS:
             self._queue.extend([part for part in parts[:_MAX_ITEMS] if part is not type(value)])
 
@@ -191,8 +179,6 @@ class _Search:
             yield _ROUTABLE
         if by_user and "globals" in names:
             self._add_module(scope)
-        if self._rebinding and any(id(scope.get(reference.root)) in STAND_IN_OF for reference in references):
-            rebind(scope)
         values = [_resolve(reference, scope) for reference in references]
         torch_calls = sum(type(value) is BuiltinFunctionType and _is_torch_draw(value) for value in values)
         for value in values:
@@ -218,7 +204,7 @@ def _resolve(reference: _Reference, scope: dict[str, Any]) -> object:
             break
         module, members = value, vars(value)
         value = members[attribute] if attribute in members else _imported(f"{members.get('__name__')}.{attribute}")
-        if id(value) in STAND_IN_OF and any(module is each for each in MODULES.values()):
+        if id(value) in _FUNCTIONS and any(module is each for each in MODULES.values()):
             return _DRAW
     return value
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marl_envs import rng
 from marl_envs.tracing import internals, kernels, rounding, views
 from marl_envs.tracing.graph import Graph, Node, aten
 from marl_envs.tracing.guard import StateGuard
@@ -68,7 +67,7 @@ class Program:
 
     def generators(self) -> list[torch.Generator]:
         """Return every generator that a draw may use."""
-        found = [rng.current_generator("torch"), *(draw.generator for draw in self.draws if draw.generator is not None)]
+        found = [torch.default_generator, *(draw.generator for draw in self.draws if draw.generator is not None)]
         device = self.draws[0].result.device
         return found + ([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])
 

@@ -203,4 +203,4 @@ def _source(draw: Draw) -> torch.Generator | str:
 
 
 def _generator(source: torch.Generator | str) -> Any:
-    return rng.current_generator(source) if isinstance(source, str) else source
+    return rng.global_generators()[source] if isinstance(source, str) else source

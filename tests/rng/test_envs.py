@@ -1,6 +1,5 @@
 """Games, collectors and other threads, with the global generators."""
 
-import random
 import threading
 
 import gymnasium
@@ -9,9 +8,8 @@ import pytest
 import torch
 
 import marl_envs as me
-from marl_envs_adapters import GymEnv, PettingZooEnv, VmasEnv
+from marl_envs_adapters import GymEnv, VmasEnv
 from tests.adapters.games.test_replay import through_a_file
-from tests.games import ScriptedGame
 from tests.rng import helper
 from tests.rng.draws import DRAWS, draw_all, other_thread, position, seed_all, sequence
 from tests.saved.samples import Windy
@@ -82,7 +80,10 @@ def test_the_bundled_games_do_not_pay_for_isolation():
 
 
 class Neighbour:
-    """A thread that seeds the global generators, and draws from each whenever the game or policy pauses for it."""
+    """A thread that calls each of `draws` whenever the game or policy pauses for it."""
+
+    def __init__(self, draws):
+        self._draws = draws
 
     def __enter__(self):
         self.drawn, self._asked, self._done = [], threading.Semaphore(0), threading.Semaphore(0)
@@ -95,14 +96,14 @@ class Neighbour:
 
     def _serve(self):
         while self._asked.acquire() and not self._over:
-            self.drawn.append(draw_all())
+            self.drawn += [draw() for draw in self._draws]
             self._done.release()
 
     def __exit__(self, kind, *_):
         self._over = True
         self._asked.release()
         self._thread.join()
-        assert kind or (self.drawn and self.drawn == sequence(5, len(self.drawn)))
+        assert kind or self.drawn
 
 
 def use_in_every_way(env, policy=None):
@@ -117,20 +118,22 @@ def use_in_every_way(env, policy=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("draw", [float, *DRAWS.values()], ids=["nothing", *DRAWS])
-def test_another_thread_gets_its_own_sequence_and_the_seed_still_repeats(draw):
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_seed_repeats_beside_a_thread_that_draws_from_other_generators(name):
+    draw = DRAWS[name]
+
     def play(pause):
         def policy(td):
-            return td.set("action", torch.distributions.Bernoulli(0.5 + pause()).sample().long())
+            return td.set("action", torch.tensor(int(draw() + pause() < 0.5)))
 
         return use_in_every_way(GymEnv(Late(lambda: draw() + pause(), quiet=0, length=4)), policy)
 
-    with Neighbour() as neighbour:
+    with Neighbour([each for each in DRAWS.values() if each is not draw]) as neighbour:
         beside = play(neighbour.pause)
     assert (beside == play(float)).all()
 
 
-def test_another_thread_gets_its_own_sequence_beside_vmas():
+def test_a_vmas_seed_repeats_beside_a_thread_that_draws_from_other_generators():
     def play(pause):
         class Noisy(Windy):
             def observation(self, agent):
@@ -140,33 +143,13 @@ def test_another_thread_gets_its_own_sequence_beside_vmas():
         env = VmasEnv(Noisy(), 3, max_steps=3, seed=0)
         return env.rollout(7, break_when_any_done=False)["next", "agents", "observation"]
 
-    with Neighbour() as neighbour:
+    with Neighbour([DRAWS["python"], DRAWS["numpy"]]) as neighbour:
         beside = play(neighbour.pause)
     assert torch.equal(beside, play(float))
 
 
-def test_a_game_that_does_not_use_them_never_has_them_touched():
-    drawn, stop = [], threading.Event()
-    draws = random.random, np.random.rand, DRAWS["torch"]
-
-    def keep_drawing():
-        while not stop.wait(1e-4):
-            drawn.append([draw() for draw in draws])
-
-    seed_all(5)
-    thread = threading.Thread(target=keep_drawing)
-    thread.start()
-    try:
-        use_in_every_way(me.SerialEnv(2, lambda: PettingZooEnv(ScriptedGame(noise=True))))
-        use_in_every_way(me.make("pettingzoo:mpe/simple_spread", max_cycles=4))
-    finally:
-        stop.set()
-        thread.join()
-    assert drawn == sequence(5, len(drawn)) != []
-
-
 @pytest.mark.parametrize("way", ["scipy", "an_imported_name", "an_imported_python_name", "a_partial"])
-def test_a_seed_repeats_beside_a_thread_for_references_that_go_round_the_modules(way):
+def test_a_seed_repeats_beside_a_thread_however_the_generator_is_reached(way):
     def play():
         def policy(td):
             return td.set("action", torch.tensor(int(draw() * 1e6) % 2))
@@ -178,3 +161,28 @@ def test_a_seed_repeats_beside_a_thread_for_references_that_go_round_the_modules
     with other_thread():
         beside = play()
     assert (beside == play()).all()
+
+
+@pytest.mark.parametrize("simulator", ["gym", "vmas"])
+def test_another_thread_gets_no_number_twice_during_rollouts(simulator):
+    class Noisy(Windy):
+        def observation(self, agent):
+            pause()
+            return agent.state.pos + torch.rand_like(agent.state.pos)
+
+    def policy(td):
+        pause()
+        return env.rand_action(td)
+
+    pause = float
+    if simulator == "vmas":
+        env = VmasEnv(Noisy(), 3, max_steps=3, seed=0)
+    else:
+        env = GymEnv(Late(lambda: sum(draw_all()) + pause(), quiet=0, length=4), seed=0)
+    with Neighbour(DRAWS.values()) as neighbour:
+        pause = neighbour.pause
+        env.rollout(7, policy, break_when_any_done=False)
+        with me.Collector(env, policy, frames_per_batch=6, seed=2, init_random_frames=6) as collector:
+            for _ in range(3):
+                next(collector)
+    assert len(set(neighbour.drawn)) == len(neighbour.drawn)

@@ -1,20 +1,17 @@
 import contextlib
+import copy
 import io
 import pickle
 import random
-import sys
-import threading
-import types
 
 import numpy as np
 import pytest
 import torch
 from torch.distributions import Beta, Categorical, Normal
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from marl_envs import rng
-from marl_envs.rng import isolation, states
-from tests.rng.draws import DRAWS, draw_all, other_thread, position, seed_all, sequence
+from marl_envs.rng import states
+from tests.rng.draws import draw_all, other_thread, position, seed_all, sequence
 
 
 def plain_seed(seed, name):
@@ -26,9 +23,7 @@ def stream(seed=1, **options):
 
 
 @pytest.fixture(params=["alone", "beside a thread"])
-def company(request, monkeypatch):
-    if request.param == "alone":
-        monkeypatch.setattr(isolation, "_is_alone", lambda: True)  # Other tests may have left threads behind.
+def company(request):
     with contextlib.nullcontext() if request.param == "alone" else other_thread():
         yield
 
@@ -74,10 +69,10 @@ def test_streams_nest_and_are_reentrant(company):
         with outer.installed():
             drawn.append(draw_all())
         with rng.forked():
-            copied = draw_all()
+            trial = draw_all()
         drawn.append(draw_all())
     assert drawn == sequence(1, 3)
-    assert copied == drawn[-1]
+    assert not set(trial) & set(drawn[-1])
 
 
 def test_code_that_seeds_and_saves_the_globals_acts_on_its_stream(company):
@@ -113,107 +108,8 @@ def test_every_kind_of_draw_gives_what_the_globals_would(company):
     assert position() == before
 
 
-def test_another_thread_keeps_its_own_sequence():
-    own, ours, theirs = stream(), [], []
-    with other_thread() as run:
-        run(lambda: seed_all(5))
-        for _ in range(3):
-            own.restart(1)
-            with own.installed():
-                theirs.append(run(draw_all))
-                ours.append(draw_all())
-            with rng.forked():
-                draw_all()
-                theirs.append(run(draw_all))
-    assert ours == sequence(1, 1) * 3
-    assert theirs == sequence(5, 6)
-
-
-def test_two_threads_play_their_streams_at_once():
-    def play():
-        with stream(2).installed():
-            return draw_all()
-
-    with other_thread() as run, stream(1).installed():
-        drawn = [draw_all(), run(play), draw_all()]
-    assert drawn == [sequence(1, 1)[0], sequence(2, 1)[0], sequence(1, 2)[1]]
-
-
-def test_only_a_generator_that_cannot_be_routed_is_swapped_beside_a_thread():
-    held = np.random.rand
-    with other_thread() as run:
-        seed_all(5)
-        with stream(users=[(held,)]).installed():
-            assert [held(), np.random.rand()] == [row[1] for row in sequence(1, 2)]
-            assert [run(DRAWS["python"]), run(DRAWS["torch"])] == sequence(5, 1)[0][::2]
-        assert np.random.rand() == sequence(5, 1)[0][1]
-
-
-def test_references_that_were_taken_earlier_are_routed():
-    scope = {"rand": np.random.rand, "__name__": "game"}
-    exec("def imported(): return rand()", scope)
-    held, game = np.random.rand, types.SimpleNamespace(draw=random.random, laws=[random.random])
-
-    def play():
-        return [scope["imported"](), held(), game.draw(), game.laws[0]()]
-
-    with other_thread() as run:
-        seed_all(5)
-        with stream(users=[play]).installed():
-            ours, theirs = play(), run(play)
-    for drawn, seed in ((ours, 1), (theirs, 5)):
-        python, numpy, _ = zip(*sequence(seed, 2), strict=True)
-        assert drawn == [*numpy, *python]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("draw", [random.random, np.random.rand])
-def test_a_swap_under_a_thread_that_draws_hands_out_no_number_twice(draw):
-    drawn, stop, own, interval = [], threading.Event(), stream(users=[(draw,)]), sys.getswitchinterval()
-
-    def keep_drawing():
-        while not stop.is_set():
-            drawn.append(draw())
-
-    thread = threading.Thread(target=keep_drawing)
-    sys.setswitchinterval(1e-5)
-    thread.start()
-    try:
-        for _ in range(300):
-            with own.installed():
-                drawn.append(draw())
-            with rng.forked():
-                pass
-    finally:
-        stop.set()
-        thread.join()
-        sys.setswitchinterval(interval)
-    assert len(set(drawn)) == len(drawn) > 300
-
-
-def test_the_modules_get_their_functions_back_and_a_stand_in_that_was_kept_goes_on_working():
-    before = np.random.rand, random.random, torch.random.default_generator
-    with other_thread(), stream().installed():
-        kept = np.random.rand
-    assert all(a is b for a, b in zip(before, (np.random.rand, random.random, torch.default_generator), strict=True))
-    assert torch.random.default_generator is before[2]
-    np.random.seed(4)
-    assert [kept(), pickle.loads(pickle.dumps(kept))()] == [row[1] for row in sequence(4, 2)]
-
-
-def test_a_tracer_does_not_see_the_route():
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            assert (kwargs or {}).get("generator") is None
-            return func(*args, **(kwargs or {}))
-
-    with other_thread(), stream().installed(), Recorder():
-        drawn = [torch.empty((), dtype=torch.float64).uniform_().item(), DRAWS["torch"]()]
-    assert drawn == [row[2] for row in sequence(1, 2)]
-
-
-@pytest.mark.slow
-def test_compiled_code_is_routed():
+def test_compiled_code_draws_from_the_stream():
     @torch.compile(backend="aot_eager")
     def noisy(x):
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) + torch.rand_like(x)
@@ -237,25 +133,66 @@ def test_a_state_with_a_cuda_generator_loads_without_starting_cuda(company):
 @pytest.mark.parametrize(("name", "draw"), [("python", random.gauss), ("numpy", np.random.randn)])
 @pytest.mark.parametrize("draws", [0, 1, 2, 311, 1000])
 def test_an_exchange_reads_what_the_generator_would_with_or_without_a_spare_normal_draw(name, draw, draws):
-    generator, other = rng.current_generator(name), stream().state_of(name)
+    generator, other = rng.global_generators()[name], stream().state_of(name)
     rng.set_seed(generator, 0)
     for _ in range(draws):
         draw()
     before = rng.get_state(generator)
-    taken = states.exchange_state(generator, other)
+    taken = states.exchange_state(name, other)
     assert states.plain_state(taken) == before
     assert rng.get_state(generator) == other
-    assert states.plain_state(states.exchange_state(generator, taken)) == other
+    assert states.plain_state(states.exchange_state(name, taken)) == other
     assert rng.get_state(generator) == before
 
 
-def test_a_fork_works_under_another_of_numpys_bit_generators(monkeypatch):
-    monkeypatch.setattr(isolation, "_is_alone", lambda: True)
-    usual = np.random.get_bit_generator()
-    np.random.set_bit_generator(np.random.PCG64(0))
+def test_a_fork_follows_the_global_seed_unless_it_need_not_repeat(company):
+    def trial(seed, **options):
+        seed_all(seed)
+        with rng.forked(**options):
+            drawn = draw_all()
+        assert [draw_all()] == sequence(seed, 1)
+        return set(drawn)
+
+    assert trial(1) == trial(1)
+    assert not trial(1) & trial(2)
+    assert not trial(1, repeatable=False) & trial(1, repeatable=False)
+
+
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+def test_a_bit_generator_that_the_user_installed_comes_back_with_its_cached_normal(kind):
+    usual, theirs, randn = np.random.get_bit_generator(), kind(0), np.random.randn
+    np.random.set_bit_generator(theirs)
     try:
-        with rng.forked():
-            drawn = np.random.rand()
-        assert drawn == np.random.rand() == np.random.RandomState(np.random.PCG64(0)).rand()
+        own, outside, inside = stream(), [], []
+        for _ in range(4):
+            outside.append(randn())
+            with rng.forked():
+                randn()
+            with own.installed():
+                inside.append(randn())
+        assert np.random.get_bit_generator() is theirs
     finally:
         np.random.set_bit_generator(usual)
+    assert outside == np.random.RandomState(kind(0)).randn(4).tolist()
+    assert inside == np.random.RandomState(1).randn(4).tolist()
+
+
+def test_a_bit_generator_that_a_game_installs_stays_in_its_stream_and_is_saved():
+    own, before = stream(), position()
+    with own.installed():
+        np.random.set_bit_generator(np.random.PCG64(0))
+        drawn = [np.random.randn()]
+    with rng.IsolatedRng(0, own.states).installed():
+        drawn += [np.random.randn(), np.random.randn()]
+    assert drawn == np.random.RandomState(np.random.PCG64(0)).randn(3).tolist()
+    assert position() == before
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda own: pickle.loads(pickle.dumps(own))])
+def test_a_copy_of_a_stream_is_independent(duplicate):
+    own = stream()
+    with own.installed():
+        draw_all()
+    for each in (duplicate(own), own):
+        with each.installed():
+            assert draw_all() == sequence(1, 2)[1]

@@ -7,7 +7,6 @@ import scipy.stats
 import torch
 
 from marl_envs import rng
-from marl_envs.rng.scan import make_routable
 from tests.rng import helper
 
 
@@ -50,21 +49,12 @@ def test_a_trusted_module_is_not_read():
     assert not rng.draws_globally(helper.through_numpy, trusted=("tests.rng",))
 
 
-def test_few_references_cannot_be_routed():
-    held = {way: set(make_routable(function)) for way, function in helper.WAYS.items()}
-    del held["a_relative_import"]  # It takes in the whole module.
-    assert {way: names for way, names in held.items() if names} == {
-        "scipy": {"numpy"},
-        "a_partial": {"numpy"},
-    }
-
-
 def test_a_large_library_counts_only_where_it_can_draw():
     assert not rng.draws_globally(
         lambda: networkx.shortest_path(networkx.path_graph(3)), lambda: scipy.stats.entropy(1)
     )
-    assert "python" in make_routable(lambda: networkx.gnp_random_graph(5, 0.5))
-    assert "numpy" in make_routable(lambda: scipy.stats.bootstrap([[1, 2]], np.mean))
+    assert rng.draws_globally(lambda: networkx.gnp_random_graph(5, 0.5))
+    assert rng.draws_globally(lambda: scipy.stats.bootstrap([[1, 2]], np.mean))
 
 
 def test_a_torch_draw_that_is_given_a_generator_does_not_count():

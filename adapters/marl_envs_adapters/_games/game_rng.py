@@ -25,7 +25,7 @@ class GameRng:
     """
 
     def __init__(self, simulator: Any) -> None:
-        self._stream = rng.IsolatedRng(1, seeding=_seed_of, names=rng.HOST, users=[simulator])
+        self._stream = rng.IsolatedRng(1, seeding=_seed_of, names=rng.HOST)
         self._simulator, self.used = simulator, False
 
     def search_for_draws(self) -> None:

@@ -70,7 +70,8 @@ class GymEnv(ReplayedEnv):
             "frame_skip": frame_skip,
         }
         twin = None
-        with rng.forked():
+        # The constructor draws what it would draw outside this adapter, and the global generators do not move.
+        with rng.IsolatedRng(0, rng.global_state()).installed():
             if isinstance(game, str):
                 given = game
                 name, game = names.make(given, options)

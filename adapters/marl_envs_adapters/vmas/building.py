@@ -196,7 +196,7 @@ def build(
 def _require_room(
     scenario: Any, num_envs: int, device: torch.device, options: dict[str, Any], reset_options: Mapping[str, Any]
 ) -> None:
-    with ScenarioRng(0, device, scenario).installed():
+    with ScenarioRng(0, device).installed():
         sample = private.build(copy.deepcopy(scenario), 7, {"device": device, **options}, reset_options)
     # The state, a step's results and a pool of starts are all held at once.
     needed = 3 * num_envs * sum(value.nbytes // 7 for value in tensors(walk(sample)).values() if 7 in value.shape)

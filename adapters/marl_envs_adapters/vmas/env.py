@@ -99,7 +99,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         }
         building.claim(scenario, self)
         self._name = building.name_of(scenario)
-        self._stream = ScenarioRng(secrets.randbits(32), self.device, scenario)
+        self._stream = ScenarioRng(secrets.randbits(32), self.device)
         self._reseeded = False
         if seed is not None:
             self.set_seed(seed)  # make_world may draw too

@@ -52,7 +52,7 @@ class StateFinder:
 
     def trial_stream(self) -> AbstractContextManager[None]:
         # An unlikely seed: a trial that repeated the draws of the live env would see no change where there is one.
-        return ScenarioRng(0x7A1A15ED, torch.device(self.sim.device), self.sim.scenario).installed()
+        return ScenarioRng(0x7A1A15ED, torch.device(self.sim.device)).installed()
 
     def step_reads(self, path: Path, value: Any) -> bool:
         """Return whether the code of a step may read the slot at `path`, which holds `value`."""

@@ -10,17 +10,17 @@ _NOT_TORCH = ("numpy", "python")
 
 
 class ScenarioRng(IsolatedRng):
-    """The global generators as `scenario` sees them. Seeded with `s`, they hold what VMAS's hold after `seed(s)`.
+    """The global generators as a scenario sees them. Seeded with `s`, they hold what VMAS's hold after `seed(s)`.
 
     Code that is known to run torch operations alone saves time with `installed(stream.torch_names)`.
     """
 
-    def __init__(self, seed: int, device: torch.device, scenario: object = None) -> None:
+    def __init__(self, seed: int, device: torch.device) -> None:
         self.torch_names = ["torch"]
         if device.type == "cuda":
             current = torch.cuda.current_device()  # This starts CUDA, as the simulator is about to.
             self.torch_names.append(f"cuda:{current if device.index is None else device.index}")
-        super().__init__(seed, seeding=_seed_of, names=[*self.torch_names, *_NOT_TORCH], users=[scenario])
+        super().__init__(seed, seeding=_seed_of, names=[*self.torch_names, *_NOT_TORCH])
 
     def state_dict(self) -> dict[str, list[Any]]:
         """Return the stream's position as tensors and plain values. Call this outside `installed()`."""
