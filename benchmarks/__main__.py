@@ -7,7 +7,7 @@ import platform
 import subprocess
 import sys
 
-NAMES = ("pettingzoo_games", "vmas_resets", "scaling", "parallel", "collectors", "vmas_compiled", "fused")
+NAMES = ("pettingzoo_games", "suites", "vmas_resets", "scaling", "parallel", "collectors", "vmas_compiled", "fused")
 NAMES += ("learning", "training", "gpu")
 
 

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ _NAME = re.compile(
     r"(?:-(?P<late_sight>\d+)s)?(?P<coop>-coop|-c)?(?P<penalty>-pen)?(?:-v(?P<version>\d+))?",
     re.IGNORECASE,
 )
+_NUMBER = attrgetter("_value_")
+"""An action's number, without the cost of its `value` property."""
 _TEMPLATE = "Foraging-8x8-2p-2f"
 """The package registers only some sizes: not the five foods of its own paper. The rest differ in their keywords."""
 
@@ -69,7 +72,7 @@ class LbforagingEnv(SuiteEnv):
             "force_coop": bool(parts["coop"]),
             "penalty": 0.1 if parts["penalty"] else 0.0,
         }
-        kind = import_module("lbforaging.foraging").ForagingEnv
+        kind = import_module("marl_envs_adapters.suites.fast_foraging").game_class()
         return name, build(partial(kind, **keywords), options, name, lambda: kind)
 
     def _as_parallel(self, simulator: Any, name: str) -> Any:
@@ -84,19 +87,32 @@ class _Foragers(ManyAgents):
         return super().reset(seed, options)._replace(infos=self._masks())
 
     def step(self, actions: dict[Any, Any]) -> Step:
-        return super().step(actions)._replace(infos=self._masks())
+        """The form of this game's step is known, so it is read without the checks that `ManyAgents` makes."""
+        agents = self.possible_agents
+        observations, rewards, done, _, _ = self.env.step([actions[agent] for agent in agents])
+        seen, paid = dict(zip(agents, observations, strict=True)), dict(zip(agents, rewards, strict=True))
+        step = Step(seen, paid, dict.fromkeys(agents, bool(done)), {}, self._masks())
+        return self._with_true_cause(step) if done else step
 
     def state(self) -> np.ndarray:
         game = self.unwrapped
-        foods = [(*place, game.field[place]) for place in zip(*game.field.nonzero(), strict=True)]
-        eaten = [(-1, -1, 0)] * (game.max_num_food - len(foods))
-        players = [(*player.position, player.level) for player in game.players]
-        return np.array(foods + eaten + players, np.float32).ravel()
+        rows, columns = game.field.nonzero()
+        values: list[int] = []
+        for place in zip(rows.tolist(), columns.tolist(), strict=True):
+            values += *place, game.field.item(place)
+        values += [-1, -1, 0] * (game.max_num_food - len(rows))
+        for player in game.players:
+            values += *map(int, player.position), int(player.level)
+        return np.array(values, np.float32)
 
     def _masks(self) -> dict[Any, Any]:
         game = self.unwrapped
-        masks = np.zeros((len(game.players), game.action_space[0].n), bool)
-        for mask, player in zip(masks, game.players, strict=True):
-            for action in game._valid_actions[player]:
-                mask[action.value] = True
-        return {agent: {MASK: mask} for agent, mask in zip(self.possible_agents, masks, strict=True)}
+        return {
+            agent: {MASK: _mask(*map(_NUMBER, game._valid_actions[player]))}
+            for agent, player in zip(self.possible_agents, game.players, strict=True)
+        }
+
+
+@cache
+def _mask(*legal: int) -> np.ndarray:
+    return np.isin(np.arange(6), legal)

@@ -64,6 +64,27 @@ def test_a_foraging_name_builds_the_registered_task(name, registered):
     assert ours.observation_space == raw.observation_space
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_the_quicker_foraging_game_equals_the_packages_own(seed):
+    rng = np.random.default_rng(seed)
+    size, players, foods, sight = rng.integers([4, 1, 1, 0], [10, 6, 6, 6]).tolist()
+    options = {"field_size": (size, size), "players": players, "max_num_food": foods, "sight": sight}
+    options |= {"observe_agent_levels": bool(seed % 2), "penalty": 0.1 * (seed % 3), "max_food_level": 2}
+    env = me.make("lbforaging:8x8-2p-2f", seed=seed, **options)
+    raw = gymnasium.make("lbforaging:Foraging-8x8-2p-2f-v3", disable_env_checker=True, **options).unwrapped
+    assert type(env.unwrapped) is not type(raw)
+    seen = raw.reset(seed=seed)[0]
+    for td in play(env, 70).unbind(0):
+        assert np.array_equal(td["agents", "observation"], seen)
+        legal = [[action.value for action in raw._valid_actions[player]] for player in raw.players]
+        assert [row.nonzero().flatten().tolist() for row in td["agents", "action_mask"]] == legal
+        seen, rewards, done, _, _ = raw.step(td["agents", "action"].tolist())
+        assert np.array_equal(td["next", "agents", "observation"], seen)
+        assert np.array_equal(td["next", "agents", "reward"][:, 0], np.float32(rewards))
+        assert td["next", "done"] == done
+        seen = raw.reset()[0] if done else seen
+
+
 def test_foraging_without_its_mask_and_state():
     td = me.make("lbforaging:15x15-3p-5f", use_action_mask=False, state=False).reset()
     assert td["agents", "observation"].shape == (3, 24)
