@@ -106,14 +106,8 @@ def loss(team: Team, target: Team, episodes: TensorDictBase, gamma: float, lmbda
     with torch.no_grad():
         greedy = best(q, legal)  # Double Q-learning: this network chooses, and the target network judges.
         values = target.value(target.unroll(*steps)[0], greedy, alive, state)
-    if legal is not None:
-        # After a time limit `action_mask` is all True, as nobody acts, and the best of those actions may be illegal.
-        # So such an episode's last frame gets no target, and only serves the frame before it to bootstrap from.
-        real = real & ~(episodes["next", "truncated"] & ~episodes["next", "terminated"]).squeeze(-1)
     # Over the values of greedy play, gae's targets are those of Q(lambda). It knows the padding and the time limits.
-    episodes.update(
-        {"state_value": values[:, :-1], ("next", "state_value"): values[:, 1:], ("collector", "mask"): real}
-    )
+    episodes.update({"state_value": values[:, :-1], ("next", "state_value"): values[:, 1:]})
     learn.gae(episodes, gamma=gamma, lmbda=lmbda)
     action = now["action"].where(now["mask"], greedy[:, :-1])  # The action of an agent that waits is never played.
     error = team.value(q[:, :-1], action, alive[:, :-1], state[:, :-1]) - episodes["value_target"]

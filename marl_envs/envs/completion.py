@@ -171,9 +171,22 @@ def publish(
         leaves = leaves | flags | acting
     for key in specs.action_masks.values():
         if (mask := specs.masks.get(specs.level_of[key])) is not None and not surely_full(acting[mask]):
-            leaves[key] = _open_where_idle(leaves[key], leaves[mask], acting[mask])
+            level, legal = specs.levels[specs.level_of[key]], leaves[key]
+            leaves[key] = _open_where_idle(legal, leaves[mask], acting[mask])
+            # A value is bootstrapped from a truncated agent's observation, so its legal actions still matter.
+            if any_flags and may_be_set(flags[level.truncated]):
+                cut = leaves[level.truncated] & ~leaves[level.terminated]
+                leaves[key] = where(_with_a_legal_action(cut, legal, specs.choices.get(key)), legal, leaves[key])
     current = {key: leaves[key] for key in specs.current}
     return Outcome(leaves, EpisodeState(current, flags, before, acting, any_flags, state.unstarted, new_version()))
+
+
+def _with_a_legal_action(agents: Tensor, legal: Tensor, choices: list[slice] | None) -> Tensor:
+    """Return those `agents` (`[*B, n, 1]`) whose action mask allows something, in each of any `choices`."""
+    for span in choices or [slice(None)]:
+        allowed = legal[..., span].bool().reshape(*agents.shape[:-1], -1)
+        agents = agents & allowed.any(-1, keepdim=True)
+    return agents
 
 
 # On the CPU these two go through NumPy, which takes a fraction of torch's time on small tensors.

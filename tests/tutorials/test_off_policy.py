@@ -60,7 +60,7 @@ def play(env, pad_to=5, mixer=False, values=(10.0, 1.0, 5.0)):
         ({"end": "truncated"}, 1, [4.5, 5, 6], (15.5**2 + 225 + 16) / 3),
         # The one legal action is worth 10, 1 and 5 in turn, so the team's values are 20, 2 and 5.
         ({"end": "terminated", "masks": "info"}, 0, [3, 4.5, 1], (289 + 6.25 + 16) / 3),
-        ({"end": "truncated", "masks": "info"}, 1, [4.25, 4.5, 0], (15.75**2 + 6.25) / 2),
+        ({"end": "truncated", "masks": "info"}, 1, [4.5, 5, 6], (15.5**2 + 9 + 1) / 3),
     ],
 )
 def test_q_targets_with_a_death_masks_and_a_time_limit(options, lmbda, targets, error, pad_to):

@@ -98,8 +98,8 @@ def test_a_round_trip_is_the_raw_game(name):
             actions = legal_actions(game, observations, infos)
             observations, *_, infos = got = game.step(copy.deepcopy(actions))
             seen, paid, *rest = raw.step(actions)
-            if name == "scripted":  # Every action is legal for an agent that takes none.
-                seen = {a: o if a in raw.agents else o | {"action_mask": np.ones(3)} for a, o in seen.items()}
+            if name == "scripted":  # Every action is legal for an agent that has terminated.
+                seen = {a: o | {"action_mask": np.ones(3)} if rest[0][a] else o for a, o in seen.items()}
             np.testing.assert_equal(got, (seen, {agent: np.float32(value) for agent, value in paid.items()}, *rest))
         assert not game.agents
     assert (len(sizes) > 1) == (name in ("deaths", "scripted"))
