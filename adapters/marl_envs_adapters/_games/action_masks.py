@@ -1,6 +1,6 @@
 """Writes action masks: the game's own, laid over the part of a padded action that is real."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -78,11 +78,8 @@ def _field_writer(field: Field, whole: Field, view: np.ndarray, what: str) -> Wr
 
         return write_real_dimensions
 
-    sizes = whole.counts
-    starts = (sizes.cumsum() - sizes.ravel()).reshape(sizes.shape)
-    own = zip(starts[corner(field.shape)].flat, field.counts.flat, strict=True)
-    places = np.concatenate([np.arange(start, start + count) for start, count in own])
-    allowed[starts] = True  # A choice that is all padding still needs one legal value to draw.
+    places = np.concatenate(_own_choices(field, whole, np.arange(view.size)))
+    allowed[_starts(whole)] = True  # A choice that is all padding still needs one legal value to draw.
     allowed[places] = True
     shape, padded = places.shape, places.size < view.size
 
@@ -99,6 +96,41 @@ def _field_writer(field: Field, whole: Field, view: np.ndarray, what: str) -> Wr
             view[...] = mask
 
     return write
+
+
+def _starts(whole: Field) -> np.ndarray:
+    """Return where each choice of a group's action begins in its mask."""
+    return (whole.counts.cumsum() - whole.counts.ravel()).reshape(whole.counts.shape)
+
+
+def _own_choices(field: Field, whole: Field, mask: np.ndarray) -> list[np.ndarray]:
+    """Return a view of the padded `mask` for each real choice of `field`."""
+    own = zip(_starts(whole)[corner(field.shape)].flat, field.counts.flat, strict=True)
+    return [mask[start : start + count] for start, count in own]
+
+
+def move_check(action: Tree, group: dict[Key, Field], views: Views) -> Callable[[], bool]:
+    """Return a function that says whether the mask in `views` allows the agent anything.
+
+    If it does, each choice that has no legal value is left with its first, which is what Gymnasium's `sample` gives.
+    """
+    choices, others = [], []
+    for key, field in fields(action, ("action",)).items():
+        if field.is_choice:
+            choices += _own_choices(field, group[key], views(key))
+        else:
+            others.append(views(key)[..., 1] if field.kind == "MultiBinary" else views(key))
+
+    def has_a_move() -> bool:
+        if all(map(np.count_nonzero, choices)):
+            return True
+        if not any(map(np.count_nonzero, choices + others)):
+            return False
+        for choice in choices:
+            choice[0] |= not choice.any()
+        return True
+
+    return has_a_move
 
 
 def end_to_end(mask: Any) -> np.ndarray:

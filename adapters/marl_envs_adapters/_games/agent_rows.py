@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from marl_envs_adapters._games.action_masks import mask_writer
+from marl_envs_adapters._games.action_masks import mask_writer, move_check
 from marl_envs_adapters._games.conventions import MASK
 from marl_envs_adapters._games.info import ExtraInfo, info_writer
 from marl_envs_adapters._games.layout import Group
@@ -50,10 +50,15 @@ class AgentRow:
 
         own = group.spaces[agent]
         self.action = reader(own.action, view, ("action",))
+        self._actions = [view(path) for path in group.actions]
+        self.has_a_move: Callable[[], bool] | None = None
+        """Says whether the game's mask allows this agent anything; None without a mask, or for a single agent."""
         write_mask = None
         if group.has_action_mask:
             masks = {path: view((MASK, *path[1:])) for path in group.actions}
             write_mask = mask_writer(own.action, group.actions, masks.__getitem__, ("action",), describe(MASK))
+            if own.mask_in and group.key:
+                self.has_a_move = move_check(own.action, group.actions, masks.__getitem__)
 
         what, parts = describe("observation"), own.parts
         if parts is None:
@@ -78,6 +83,11 @@ class AgentRow:
             return float(reward)
         amount = checked(reward, self._reward_shape, _FLOAT, self.describe("reward"))
         return amount.copy() if self._reward_shape else float(amount)
+
+    def sit_out(self) -> None:
+        """Replace the action with the first value of each choice, as Gymnasium's `sample` gives for an empty mask."""
+        for view in self._actions:
+            view.fill(0)
 
     def clear(self) -> None:
         """Show this agent as absent."""

@@ -10,7 +10,14 @@ from marl_envs_adapters._games.driver import Choose, Driver
 
 
 class ParallelDriver(Driver):
-    """Sends the actions of all live agents at once, and writes what comes back."""
+    """Sends the actions of all live agents at once, and writes what comes back.
+
+    An agent whose action mask allows nothing sits the step out: it stays live, and its `mask` is False.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._has_masks = any(row.has_a_move for row in self.rows.values())
 
     @staticmethod
     def read_start(game: Any, result: Any) -> Start:
@@ -44,8 +51,27 @@ class ParallelDriver(Driver):
             row.observe(_entry(start.observations, row, "observation"))
             row.acts[0] = True
         self._inform(self._live, start.infos)
+        self._mark_actors()
 
     def step(self) -> bool:
+        if self._has_masks:
+            for row in self._live:
+                if not row.acts[0]:
+                    row.sit_out()
+        return self._play_round() | self._mark_actors()
+
+    def _mark_actors(self) -> bool:
+        """Set the `mask` of each live agent, and say whether that changed any."""
+        changed = False
+        if self._has_masks:
+            agents = self.agents
+            for agent in agents.live + agents.leaving:
+                row = self.rows[agent]
+                if row.has_a_move and (acts := row.has_a_move()) != row.acts[0] and agent not in agents.ended:
+                    row.acts[0], changed = acts, True
+        return changed
+
+    def _play_round(self) -> bool:
         live, agents = self._live, self.agents
         if self.group_rows and len(live) == len(self.rows):
             actions = self.group_rows.actions(agents.live)

@@ -128,13 +128,17 @@ class ManyAgents(OneAgent):
 class ManyAgentsDriver(ParallelDriver):
     """Drives `ManyAgents`, and marks as acting only those who are not waiting."""
 
-    def step(self) -> bool:
+    def _play_round(self) -> bool:
         waited = self.game.waiting
-        changed = super().step()
+        changed = super()._play_round()
         if (waited or self.game.waiting) and not self.is_over():
             for row in self._live:
                 row.acts[0] = row.agent not in self.game.waiting
         return changed or waited != self.game.waiting
+
+    def _mark_actors(self) -> bool:
+        """While some agents wait the game is turn-based, and those whose turn it is must have a move."""
+        return not self.game.waiting and super()._mark_actors()
 
 
 class _Idle(dict[Any, Any]):

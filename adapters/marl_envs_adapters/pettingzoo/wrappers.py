@@ -70,8 +70,24 @@ class ConvertedDriver(ParallelDriver):
 
 def turn_based_layer(game: Any) -> Any:
     """Return the wrapper in `game` that shows a turn-based game as a parallel one, a move to a step, or None."""
-    kinds = ((layer, kind.__name__) for layer in layers(game) for kind in type(layer).__mro__)
-    return next((layer for layer, name in kinds if name == "turn_based_aec_to_parallel_wrapper"), None)
+    return _layer_of_class(game, "turn_based_aec_to_parallel_wrapper")
+
+
+def observes_only_on_turns(game: Any) -> bool:
+    """Say whether `game` is in one of the SuperSuit wrappers that give an agent what it saw on its latest turn.
+
+    Before the agent's first turn they raise, or give what it saw in the last episode.
+    """
+    return _layer_of_class(game, "shared_wrapper_aec") is not None
+
+
+def joins_episodes(game: Any) -> bool:
+    """Say whether the turn-based `game` is in a `MultiEpisodeEnv`, which resets it within its last empty turn."""
+    return getattr(_layer_of_class(game, "MultiEpisodeEnv"), "_num_episodes", 1) > 1
+
+
+def _layer_of_class(game: Any, name: str) -> Any:
+    return next((layer for layer in layers(game) if any(kind.__name__ == name for kind in type(layer).__mro__)), None)
 
 
 class TurnsInParallelDriver(ParallelDriver):
@@ -81,20 +97,12 @@ class TurnsInParallelDriver(ParallelDriver):
         super().__init__(game, *arguments)
         self._turns = turn_based_layer(game).aec_env
 
-    def begin(self, start: Start) -> None:
-        super().begin(start)
-        self._mark_the_mover()
-
-    def step(self) -> bool:
-        super().step()
-        self._mark_the_mover()
-        return True
-
-    def _mark_the_mover(self) -> None:
+    def _mark_actors(self) -> bool:
         if not self.is_over():
             mover = self._turns.agent_selection
             for row in self._live:
                 row.acts[0] = row.agent == mover
+        return True
 
 
 class _Direct:
