@@ -29,6 +29,8 @@ class LiveAgents:
         self.out_at_start = False
         """Whether anyone in `ended` was so from the reset on, and has no flag yet."""
         self.mover: Any = None
+        self.unobservable: set[Any] = set()
+        """Those who have no observation until their first turn."""
         self.listed: list[Any] | None = None
         """The game's own list of agents when `live` was worked out."""
         self.accounts: Any = None

@@ -4,6 +4,7 @@ Pickling a game loses its episode, and many draw only if built to, some of them 
 """
 
 import copy
+import re
 import warnings
 import zlib
 from collections import deque
@@ -17,6 +18,7 @@ from marl_envs import rng
 from marl_envs.envs.run_state import set_attribute
 from marl_envs.workers import heartbeat
 from marl_envs_adapters._games.carryover import Values
+from marl_envs_adapters._games.conventions import MASK
 from marl_envs_adapters._games.driver import LiveAgents
 from marl_envs_adapters._games.env import GameEnv
 from marl_envs_adapters._games.episode import RECORD_LIMIT, Episode, Setting
@@ -141,7 +143,11 @@ class ReplayedEnv(GameEnv):
 
     def _checksums(self) -> dict[str, int]:
         """Sum up what the game last gave. Infos are left out, as they may hold such things as the time of day."""
-        return {"/".join(key): zlib.crc32(self.outputs[key].tobytes()) for key in self._layout.essentials}
+        sums = {"/".join(key): zlib.crc32(self.outputs[key].tobytes()) for key in self._layout.essentials}
+        if self._agents.leaving and self._agents.mover is not None:
+            # Earlier releases read final observations before the agents' empty turns, so their sums have other names.
+            return {re.sub(f"/(observation|{MASK})", r"/final \1", key): value for key, value in sums.items()}
+        return sums
 
     def _replay(self, episode: Episode, checksums: dict[str, int], carry_on: bool = False) -> str | None:
         """Play `episode`, or with `carry_on` only what is new in it. Return what went wrong, if anything did."""

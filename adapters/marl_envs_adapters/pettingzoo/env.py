@@ -17,7 +17,12 @@ from marl_envs_adapters._naming import describe_named
 from marl_envs_adapters.pettingzoo import names
 from marl_envs_adapters.pettingzoo.magent import MAgentDriver, is_plain_magent
 from marl_envs_adapters.pettingzoo.turns import TurnDriver
-from marl_envs_adapters.pettingzoo.wrappers import ConvertedDriver, TurnsInParallelDriver, turn_based_layer
+from marl_envs_adapters.pettingzoo.wrappers import (
+    ConvertedDriver,
+    TurnsInParallelDriver,
+    joins_episodes,
+    turn_based_layer,
+)
 
 
 class PettingZooEnv(ReplayedEnv):
@@ -101,6 +106,11 @@ class PettingZooEnv(ReplayedEnv):
         takes_turns = hides_turns or hasattr(game, "agent_iter")
         if takes_turns and frame_skip != 1:
             raise ValueError(f"frame_skip={frame_skip!r} would repeat a move, but {name} is turn-based. Leave it at 1.")
+        if hasattr(game, "agent_iter") and joins_episodes(game):
+            raise ValueError(
+                f"MultiEpisodeEnv restarts {name} within the move that ends it, and one step cannot show both. "
+                "Leave that wrapper out: rollouts and collectors start each new episode themselves."
+            )
         super().__init__(
             Probe(game, _driver_for(game), game, name, options=reset_options, reseed=reseed, state=state),
             identity=identity,

@@ -12,7 +12,7 @@ from marl_envs_adapters._games.driver import Choose, Driver
 from marl_envs_adapters._games.members import layers
 from marl_envs_adapters._games.quirks import is_bundled
 from marl_envs_adapters.pettingzoo.accounts import Accounts, last_reward
-from marl_envs_adapters.pettingzoo.wrappers import Checked
+from marl_envs_adapters.pettingzoo.wrappers import Checked, observes_only_on_turns
 
 
 def _owed(game: Any, agent: Any) -> Any:
@@ -27,6 +27,7 @@ class TurnDriver(Driver):
         self._checked = Checked(game)
         self._bare = self._checked.bare
         self._is_bundled = all(map(is_bundled, layers(game)))
+        self._observes_only_on_turns = observes_only_on_turns(game)
 
     @staticmethod
     def read_start(game: Any, result: Any) -> Start:
@@ -58,6 +59,7 @@ class TurnDriver(Driver):
         self._open()
         agents = self.agents
         agents.accounts = None if self._is_bundled else Accounts()
+        agents.unobservable = set(self.rows) if self._observes_only_on_turns else set()
         opening = self._settle({})
         if agents.accounts:
             agents.accounts.unpaid = opening
@@ -93,7 +95,9 @@ class TurnDriver(Driver):
     def _settle(self, rewards: dict[Any, Any]) -> dict[Any, Any]:
         """Take the empty turns of finished agents until someone can move. Add what is paid meanwhile to `rewards`."""
         game, agents = self._bare, self.agents
-        for _ in range(2 * len(self.rows) + 1):
+        for empty_turns in range(2 * len(self.rows) + 1):
+            if agents.unobservable:
+                agents.unobservable = agents.unobservable - {game.agent_selection}
             terminations, truncations = game.terminations, game.truncations
             if game.agents != agents.listed or any(terminations.values()) or any(truncations.values()):
                 all_at_once = terminations.get(EVERYONE) or truncations.get(EVERYONE)
@@ -109,7 +113,7 @@ class TurnDriver(Driver):
                     if row.agent == mover:
                         # The check for illegal moves keeps the mover's observation, and would otherwise ask again.
                         row.observe(self._checked.ruled.observe(mover))
-                    elif (seen := game.observe(row.agent)) is not None:
+                    elif row.agent not in agents.unobservable and (seen := game.observe(row.agent)) is not None:
                         row.observe(seen)
                     else:
                         row.clear()
@@ -121,6 +125,9 @@ class TurnDriver(Driver):
                     f"{self.name} ended {mover!r} and gave it the next move, all within one move. One step cannot show "
                     "both its final and its fresh observation: let another agent move first, or do not flag it."
                 )
+            if empty_turns and mover in agents.leaving:
+                # A wrapper that stacks or delays frames takes an agent's last one only now that its turn has come.
+                self._show_last(self.rows[mover], listed=True, truncated=not terminations.get(mover))
             self._take_empty_turn(rewards)
         if agents.live:
             raise RuntimeError(
@@ -149,6 +156,8 @@ class TurnDriver(Driver):
 
     def _show_last(self, row: AgentRow, listed: bool, truncated: bool) -> None:
         """Write an agent's final observation. Nothing is bootstrapped from a termination, so that can do without."""
+        if row.agent in self.agents.unobservable:
+            return
         try:
             seen = self._bare.observe(row.agent)
         except Exception as error:

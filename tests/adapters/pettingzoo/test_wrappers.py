@@ -1,14 +1,24 @@
 import cProfile
 import functools
 
+import numpy as np
 import pytest
 import torch
 from mpe2.simple_spread import simple_spread
 from pettingzoo.utils import aec_to_parallel, wrappers
+from supersuit import (
+    delay_observations_v0,
+    flatten_v0,
+    frame_stack_v1,
+    max_observation_v0,
+    sticky_actions_v0,
+)
 
 from marl_envs_adapters import PettingZooEnv
 from marl_envs_adapters.pettingzoo.wrappers import _Direct
-from tests.adapters.pettingzoo.oracle import raw_game, require_parallel_match
+from tests.adapters.pettingzoo.oracle import Table, raw_game, require_parallel_match
+from tests.games import ScriptedTurns
+from tests.scripted import assert_same
 
 SPREAD = "mpe/simple_spread"
 
@@ -93,3 +103,46 @@ def test_a_turn_based_game_still_refuses_a_move_out_of_range_when_our_checks_are
     td = env.reset().set(("agents", "action"), torch.tensor([move, 0]))
     with pytest.raises(AssertionError, match="not in action space"):
         env.step(td)
+
+
+REMEMBERING = {
+    "FrameStackV3": lambda game: wrappers.FrameStackV3(game, 3),
+    "DelayObservationV1": lambda game: wrappers.DelayObservationV1(game, 1),
+    "MaxObservationV1": lambda game: wrappers.MaxObservationV1(game, 2),
+    "frame_stack_v1": lambda game: frame_stack_v1(game, 3),
+    "sticky_actions_v0": lambda game: sticky_actions_v0(game, 0.5),
+    "delay_observations_v0": lambda game: delay_observations_v0(game, 1),
+    "max_observation_v0": lambda game: flatten_v0(max_observation_v0(game, 2)),
+}
+TURN_BASED = {
+    "spread": lambda: simple_spread.env(max_cycles=2),
+    "a death": lambda: ScriptedTurns(7, 3, deaths={"player_1": 4}),
+    "over before everyone has moved": lambda: ScriptedTurns(1, 3),
+}
+
+
+@pytest.mark.parametrize("wrap", REMEMBERING.values(), ids=REMEMBERING)
+@pytest.mark.parametrize("build", TURN_BASED.values(), ids=TURN_BASED)
+def test_under_a_wrapper_with_a_memory_each_turn_shows_what_last_gives(wrap, build):
+    env, raw = PettingZooEnv(wrap(build()), seed=3, state=False), wrap(build())
+    rollout = env.rollout(20)
+    table, moves = Table(env, rollout), 0
+    raw.reset(seed=3)
+    for agent in raw.agent_iter():
+        seen, _, terminated, truncated, _ = raw.last()
+        ended = terminated or truncated
+        assert np.array_equal(table.get(agent, "observation", moves - ended, after=ended), seen)
+        raw.step(None if ended else table.action(agent, moves))
+        moves += not ended
+    assert moves == len(rollout)
+
+    resumed = PettingZooEnv(wrap(build()), state=False)
+    resumed.load_state_dict(env.state_dict())
+    assert_same(resumed.rollout(20), env.rollout(20))
+    env.set_seed(3)  # Nothing that the wrapper remembers of the last episode may show.
+    assert_same(env.rollout(20), rollout)
+
+
+def test_a_wrapper_that_joins_turn_based_episodes_is_refused():
+    with pytest.raises(ValueError, match="MultiEpisodeEnv restarts.*Leave that wrapper out"):
+        PettingZooEnv(wrappers.MultiEpisodeEnv(ScriptedTurns(), 2))
