@@ -15,18 +15,12 @@ import marl_envs as me
 from marl_envs_adapters.bridges import _torchrl_specs
 from marl_envs_adapters.bridges._limits import RespawnGuard
 from marl_envs_adapters.bridges._torchrl_info import DeclaredInfo
-from marl_envs_adapters.bridges._torchrl_resets import default_to_root_reset
-
-default_to_root_reset()
 
 _FLAGS = ("done", "terminated", "truncated")
 
 
 class TorchRLBridge(torchrl.envs.EnvBase):
     """Presents `marl_env` as a TorchRL env."""
-
-    resets_from_root = True
-    """Marks a bridged env, also through TorchRL's wrappers and runners, which forward attributes."""
 
     _action_spec_class: Any = torchrl.data.Composite
 
@@ -59,8 +53,14 @@ class TorchRLBridge(torchrl.envs.EnvBase):
     def _declare_outputs(self, specs: me.EnvSpecs) -> None:
         self.full_observation_spec, self.full_done_spec = _torchrl_specs.outputs(specs)
         self._info = DeclaredInfo(specs)
+        self._has_is_init = "is_init" in self.full_observation_spec
         self._result_keys = [*specs.reset_spec.leaves(), *specs.reward_spec.leaves()]
         self._uncarried_keys = ["next", *self._result_keys, *self.marl_env.reset_keys]
+
+    def _drop_undeclared(self, data: TensorDictBase) -> None:
+        self._info.hold_back_new_keys(data)
+        if not self._has_is_init:
+            data.pop("is_init", None)
 
     def _reset(self, tensordict: TensorDictBase | None, **options: Any) -> TensorDictBase:
         given = None
@@ -70,7 +70,7 @@ class TorchRLBridge(torchrl.envs.EnvBase):
         start = self.marl_env.reset(given, **options)
         if self._info.changed and (given is None or "_reset" not in given):
             self._declare_outputs(self.marl_env.specs)
-        self._info.hold_back_new_keys(start)
+        self._drop_undeclared(start)
         return start
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -106,7 +106,7 @@ class TorchRLBridge(torchrl.envs.EnvBase):
         step, following = self.marl_env.step_and_maybe_reset(tensordict.select(*self._input_keys, strict=False))
         results = step.get("next")
         self._check_results(results)
-        self._info.hold_back_new_keys(following)
+        self._drop_undeclared(following)
         self._void_lost_steps(tensordict, results)
         if (preset := tensordict.get("next", None)) is not None:
             results.update(preset.exclude(*self._result_keys))
@@ -187,7 +187,7 @@ class TorchRLBridge(torchrl.envs.EnvBase):
     def _check_results(self, results: TensorDictBase) -> None:
         """Refuse a respawn, hold back undeclared info, and warn once of an agent that is truncated alone."""
         self._guard.check(results)
-        self._info.hold_back_new_keys(results)
+        self._drop_undeclared(results)
         for level in self._watched_levels:
             truncated = results.get((*level, "truncated"))
             if truncated.any() and self._outside(truncated, results.get("done")):

@@ -24,11 +24,37 @@ def outputs(specs: me.EnvSpecs) -> tuple[Any, Any]:
     Its collector starts a new trajectory wherever any key of the done spec is set, which for a dead agent's `done` and
     `terminated` is every step. So below the root those are declared as observations. `truncated` stays, because
     StepCounter and `set_truncated` pass their ends, `done` included, only to levels that have a key in the done spec.
+
+    An unbatched single-agent env gets no `is_init`, as TorchRL would take it for a feature of the observation.
     """
     observations, flags = specs.reset_spec, specs.done_spec.clone()
     for key in specs.done_spec.leaves():
         del (observations if len(key) == 1 or key[-1] == "truncated" else flags)[key]
-    return composite(observations), composite(flags)
+    if not specs.batch_size and not specs.groups:
+        del observations["is_init"]
+    return composite(observations, rl.Composite if specs.batch_size else Observations), composite(flags)
+
+
+class Observations(rl.Composite):
+    """The observation spec of an unbatched env, in which `CatTensors()` finds no flag, mask or info.
+
+    TorchRL carries a key from step to step, and through its runners, only if it is in this spec. `CatTensors()` joins
+    and deletes each vector that `items(True, True)` gives, so that call leaves these out. All others still list them.
+    """
+
+    def items(self, *args: Any, **kwargs: Any) -> Any:
+        items = super().items(*args, **kwargs)
+        if args != (True, True) or kwargs:
+            return items
+        return [(key, spec) for key, spec in items if spec.ndim != 1 or not _is_bookkeeping(key, spec)]
+
+
+def _is_bookkeeping(key: str | tuple[str, ...], spec: Any) -> bool:
+    names = (key,) if isinstance(key, str) else key
+    if "observation" in names or "state" in names:
+        return False
+    is_flag = spec.dtype == torch.bool and names[-1] in ("is_init", "mask", "lost", "done", "terminated")
+    return is_flag or "info" in names or "action_mask" in names
 
 
 class MaskableActions(rl.Composite):

@@ -15,7 +15,7 @@ def to_torchrl(env: me.EnvBase) -> "torchrl.envs.EnvBase":
 
     The result also has `group_map`, `agent_names`, `n_agents`, `render()` and, as `marl_env`, the env itself. An
     episode ends with the root's `done` alone, not at the first death. An env whose agents respawn is refused, since
-    TorchRL resets only whole envs.
+    TorchRL resets only whole envs. An unbatched single-agent env has no `is_init`, like TorchRL's `GymEnv`.
 
     >>> env = to_torchrl(me.make("pettingzoo:mpe/simple_spread", num_envs=2))
     >>> env.action_key, env.n_agents

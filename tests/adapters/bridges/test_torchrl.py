@@ -55,6 +55,8 @@ def assert_plays_as(bridge, env, steps=12):
     """TorchRL's rollout and collector give the bits of our rollout, under the same seed and actions."""
     env.set_seed(3)
     expected = env.rollout(steps, break_when_any_done=False)
+    if not env.batch_size and not env.specs.groups:
+        expected = expected.exclude("is_init", ("next", "is_init"))
     bridge.set_seed(3)
     assert_same(bridge.rollout(steps, replaying(expected, env.action_keys), break_when_any_done=False), expected)
     playing = []

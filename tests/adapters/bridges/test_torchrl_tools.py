@@ -45,9 +45,13 @@ def last(seen, count):
 
 
 TRANSFORMS = {
-    "CatFrames": (lambda: rl.CatFrames(3, -1, [SEEN]), SEEN, lambda seen, paid: torch.cat(last(seen, 3), -1)),
+    "CatFrames": (
+        lambda: rl.CatFrames(3, -1, [SEEN], reset_key="_reset"),
+        SEEN,
+        lambda seen, paid: torch.cat(last(seen, 3), -1),
+    ),
     "TimeMaxPool": (
-        lambda: rl.Compose(rl.ObservationNorm(9.0, 1.0, [SEEN]), rl.TimeMaxPool([SEEN], T=2)),
+        lambda: rl.Compose(rl.ObservationNorm(9.0, 1.0, [SEEN]), rl.TimeMaxPool([SEEN], T=2, reset_key="_reset")),
         SEEN,
         lambda seen, paid: torch.maximum(*last(seen, 2)) + 9,
     ),
@@ -56,7 +60,9 @@ TRANSFORMS = {
     "RewardSum": (rl.RewardSum, ("agents", "episode_reward"), lambda seen, paid: paid.sum(0)[:, None]),
     "StepCounter": (rl.StepCounter, "step_count", lambda seen, paid: torch.tensor([len(paid)])),
     "TensorDictPrimer": (
-        lambda: rl.TensorDictPrimer({"memory": Unbounded((1,))}, default_value=7.0, expand_specs=True),
+        lambda: rl.TensorDictPrimer(
+            {"memory": Unbounded((1,))}, default_value=7.0, expand_specs=True, reset_key="_reset"
+        ),
         "memory",
         lambda seen, paid: torch.tensor([7.0]),
     ),
@@ -81,11 +87,54 @@ def test_a_transform_gives_what_a_raw_loop_does_across_partial_resets(name, runn
         torch.testing.assert_close(row, torch.stack([expected(*step) for step in raw_episodes(length)]))
 
 
-def test_other_envs_keep_torchrls_refusal_to_choose_a_reset_key():
-    to_torchrl(mortal())
-    env = rl.PettingZooWrapper(pettingzoo.make("parallel", "mpe/simple_spread"))
-    with pytest.raises(RuntimeError, match="more than one reset key"):
-        rl.TransformedEnv(env, rl.CatFrames(2, -1, [("agent", "observation")])).reset()
+def test_with_groups_a_stateful_transform_asks_for_its_reset_key_as_on_torchrls_own_env():
+    theirs = rl.PettingZooWrapper(pettingzoo.make("parallel", "mpe/simple_spread"))
+    for env, group in ((to_torchrl(mortal()), "agents"), (theirs, "agent")):
+        with pytest.raises(RuntimeError, match="Consider providing the reset key"):
+            rl.TransformedEnv(env, rl.CatFrames(2, -1, [(group, "observation")])).reset()
+
+
+def cartpole_features():
+    env = to_torchrl(me.make("gym:CartPole-v1", max_episode_steps=3))
+    return rl.TransformedEnv(
+        env, rl.Compose(rl.ObservationNorm(0.0, 2.0, ["observation"]), rl.CatTensors(), rl.InitTracker())
+    )
+
+
+@pytest.mark.parametrize("build", [cartpole_features, lambda: rl.SerialEnv(2, cartpole_features)])
+def test_cat_tensors_joins_no_flag_and_init_tracker_adds_it(build):
+    env = build()
+    rl.check_env_specs(env)
+    data = env.rollout(5, break_when_any_done=False)
+    assert data["observation_vector"].shape[-1] == env.observation_spec["observation_vector"].shape[-1] == 4
+    assert data["is_init"].reshape(-1, 5)[0].tolist() == [True, False, False, True, False]
+
+
+def test_cat_tensors_joins_no_mask_or_info_but_an_observation_of_that_name():
+    class Extras(me.Transform):
+        def setup(self, specs):
+            specs.observation_spec["info", "position"] = me.Unbounded(2, torch.float64)
+            specs.observation_spec["state", "mask"] = me.Binary(3)
+
+        def on_observation(self, td):
+            td["info", "position"], td["state", "mask"] = torch.ones(2).double(), torch.ones(3).bool()
+
+    game = me.TransformedEnv(PettingZooEnv("mpe/simple_spread", state=False), Extras())
+    env = rl.TransformedEnv(to_torchrl(game), rl.Compose(rl.DoubleToFloat(), joined := rl.CatTensors()))
+    rl.check_env_specs(env)
+    assert joined.in_keys == [("state", "mask")]
+
+
+def test_a_plain_module_gets_the_observation_alone():
+    assert to_torchrl(me.make("gym:Pendulum-v1")).rollout(
+        2, torch.nn.Sequential(torch.nn.Linear(3, 1), torch.nn.Tanh())
+    )["action"].shape == (2, 1)
+
+
+def test_torchrls_collector_adds_is_init_for_a_recurrent_policy():
+    env, (policy, _) = to_torchrl(me.make("gym:Pendulum-v1", max_episode_steps=3)), make_policy("gru")
+    batch = next(iter(Collector(env, policy, frames_per_batch=5, auto_register_policy_transforms=True)))
+    assert batch["is_init"].flatten().tolist() == [True, False, False, True, False]
 
 
 def test_vecnorm_sees_the_same_data_as_on_torchrls_own_env():
@@ -181,9 +230,9 @@ def test_torchrls_modules_play_in_our_collector_as_in_a_raw_loop(name):
 def test_a_recurrent_modules_own_primer_serves_an_env_with_groups():
     core = modules.GRUModule(54, 2, in_key="state", out_key="features")
     env = rl.TransformedEnv(to_torchrl(me.SerialEnv(2, [lambda n=n: spread(n) for n in LENGTHS])))
-    batch = env.append_transform(core.make_tensordict_primer()).rollout(
-        5, lambda td: zeros(core(td)), break_when_any_done=False
-    )
+    primer = core.make_tensordict_primer()
+    primer.reset_key = "_reset"
+    batch = env.append_transform(primer).rollout(5, lambda td: zeros(core(td)), break_when_any_done=False)
     assert (batch["recurrent_state"] == 0).flatten(2).all(-1).int().tolist() == [[1, 0, 0, 1, 0], [1, 0, 0, 0, 1]]
 
 
