@@ -29,9 +29,11 @@ def suites_section() -> str:
     rows = ([f"`{row['id']}`", row["groups"], row["state"], row["reward"]] for row in suites_table.rows())
     return (
         f"## Benchmark suites: {', '.join(packages)}\n\n"
-        "Other sizes and layouts can be named too; see [their page](suites.md). SMAC, SMACv2 and SMAClite are not on "
-        "PyPI, and have not been run. `mamujoco:CoupledHalfCheetah-1p1` fails inside its package under MuJoCo "
-        f"{version('mujoco')}.\n\n" + table(["Id", "Groups: observation -> action", "State", "Reward"], rows)
+        "Other sizes and layouts can be named too; see [their page](suites.md), which also has SMAC's maps. "
+        f"`mamujoco:CoupledHalfCheetah-1p1` fails inside its package under MuJoCo {version('mujoco')}.\n\n"
+        + table(["Id", "Groups: observation -> action", "State", "Reward"], rows)
+        + "\n\n"
+        + table(["Suite", "What the adapter corrects"], suites_table.CORRECTIONS.items())
     )
 
 

@@ -6,10 +6,18 @@ from collections.abc import Iterator
 import marl_envs as me
 from marl_envs_adapters import PettingZooEnv
 
+_TEAMS = "corrected: on an episode's first step each team takes its own actions, not the first team's"
+_WALLS = "`state` has this episode's walls"
 # The tests of the adapter show each of these.
 _KNOWN_LIMITS = {
     "butterfly/knights_archers_zombies": '`obs_method="vector-sequence"` has no fixed size and is refused',
     "classic/chess": "the info `legal_moves` is left out",
+    "magent2/adversarial_pursuit": f"{_TEAMS}, and {_WALLS}",
+    "magent2/battle": _TEAMS,
+    "magent2/battlefield": _TEAMS,
+    "magent2/combined_arms": _TEAMS,
+    "magent2/gather": "corrected: `extra_features` do not overwrite the agents' channels of `state`",
+    "magent2/tiger_deer": f"{_TEAMS}, and {_WALLS}",
 }
 
 
