@@ -6,12 +6,17 @@ from collections.abc import Iterator
 import marl_envs as me
 from marl_envs_adapters import VmasEnv
 
-# What trials with the default options cannot show.
+# What trials with the default options cannot show, and what the adapter corrects.
 _KNOWN_LIMITS = {
-    "road_traffic": "slow: resets loop over envs and agents in Python",
+    "road_traffic": "slow: resets loop over envs and agents in Python. Corrected: the first reward no longer compares "
+    'its steering with the last episode\'s, and with `map_type="2"` a new seed forgets the recorded crashes',
     "het_mass": "all envs share the agents' masses, which only a reset of the whole batch redraws",
     "sampling": "a reset of the whole batch is slow: it evaluates the density cell by cell",
-    "wind_flocking": "an episode starts with the wind that the last one ended with, except after a new seed",
+    "wind_flocking": "corrected: each episode starts in the full wind, not in the wind that the last one ended with",
+    **dict.fromkeys(
+        ("give_way", "goal", "circle_trajectory"),
+        "corrected: with `dt_delay`, a reset clears the actions that the last episode left in the queue",
+    ),
     **dict.fromkeys(
         ("simple_adversary", "simple_push", "simple_reference", "simple_speaker_listener"),
         "all envs share one goal, which only a reset of the whole batch redraws",

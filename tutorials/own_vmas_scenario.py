@@ -2,8 +2,9 @@
 
     python tutorials/own_vmas_scenario.py [--num-envs 256] [--steps 200] [--no-compile]
 
-The scenario below is plain VMAS and knows nothing of marl_envs. Couriers race to a parcel; an episode ends when one of
-them has reached it. The comments mark the habits that keep partial resets fast and let the step compile.
+The scenario below imports nothing of marl_envs. Couriers race to a parcel; an episode ends when one of
+them has reached it, and a courier whose battery is empty drops out before that. The comments mark the habits that keep
+partial resets fast and let the step compile.
 """
 
 import argparse
@@ -27,7 +28,9 @@ class Couriers(BaseScenario):
         world = World(batch_dim, device)
         for index in range(n_agents):
             # Names that differ only in a trailing number become one group.
-            world.add_agent(Agent(f"courier_{index}", shape=Sphere(0.05), collide=False))
+            courier = Agent(f"courier_{index}", shape=Sphere(0.05), collide=False)
+            courier.battery = torch.zeros(batch_dim, device=device)
+            world.add_agent(courier)
         self.parcel = Landmark("parcel", shape=Sphere(0.1), collide=False, color=Color.GREEN)
         world.add_landmark(self.parcel)
         # Keep what belongs to an episode in tensors with a row for each env, not in Python numbers or lists.
@@ -43,6 +46,8 @@ class Couriers(BaseScenario):
         for entity in self.world.entities:
             place = torch.empty(count, 2, device=self.world.device).uniform_(-self.spread, self.spread)
             entity.set_pos(place, batch_index=env_index)
+        for courier in self.world.agents:
+            courier.battery[rows] = torch.empty(count, device=self.world.device).uniform_(1, 80)
         self.nearest[rows] = self.nearest_distance()[rows]
 
     def nearest_distance(self):
@@ -52,6 +57,8 @@ class Couriers(BaseScenario):
     def post_step(self):
         nearest = self.nearest_distance()
         self.progress, self.nearest = self.nearest - nearest, nearest
+        for courier in self.world.agents:
+            courier.battery = courier.battery - courier.action.u.norm(dim=-1)
 
     def reward(self, agent):
         # torch.where in place of `if delivered.any(): ...`: a branch on a tensor's values does not compile.
@@ -62,6 +69,11 @@ class Couriers(BaseScenario):
 
     def done(self):
         return self.nearest < self.parcel.shape.radius
+
+    def agent_done(self, agent):
+        # VMAS has no such method, but VmasEnv calls it after each step. Where it is True the courier is terminated: its
+        # `mask` is False and its action is zero until its env resets. Its body stays in the world.
+        return agent.battery <= 0
 
     def info(self, agent):
         return {"nearest": self.nearest}
@@ -97,13 +109,18 @@ def main(arguments=None):
     rate, length = play(env, args.steps)
     print(f"plain: {rate:,.0f} frames/s, episodes of {length:.1f} steps")
 
-    # 3. A curriculum only has to set an attribute. Starts that were made under the old value are thrown away.
+    # 3. A courier that has dropped out keeps its row. Train on the rows where `mask` is True.
+    mask = env.rollout(args.steps, head_for_the_parcel, break_when_any_done=False)["agents", "mask"]
+    dropped_out = 1 - float(mask.float().mean())
+    print(f"rows of couriers with an empty battery: {dropped_out:.0%}")
+
+    # 4. A curriculum only has to set an attribute. Starts that were made under the old value are thrown away.
     env.scenario.spread = 3.0
     longer = play(env, args.steps)[1]
     print(f"with three times the spread: episodes of {longer:.1f} steps")
-    results = {"reset method": env.reset_method, "length": length, "longer": longer}
+    results = {"reset method": env.reset_method, "length": length, "longer": longer, "dropped out": dropped_out}
 
-    # 4. Compile the same scenario, unchanged. Where that would not be right, the env warns and goes on uncompiled.
+    # 5. Compile the same scenario, unchanged. Where that would not be right, the env warns and goes on uncompiled.
     if args.compile:
         fast = VmasEnv(Couriers, args.num_envs, max_steps=50, seed=0, n_agents=3, compile=True)
         play(fast, 10)  # The first steps record and compile; later runs find the result in a cache.

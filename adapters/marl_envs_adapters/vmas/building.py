@@ -44,6 +44,7 @@ _OUR_OPTIONS = (
     "compile",
     "fast_resets",
     "reset_options",
+    "shared_redraws",
 )
 _users: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 

@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 import marl_envs as me
+from marl_envs.envs.declared import stepper_of
 from marl_envs.tracing.paths import show
 from marl_envs_adapters._forwarding import Forwarding
 from marl_envs_adapters._info import declared_info
@@ -37,8 +38,8 @@ class VmasEnv(Forwarding, me.EnvBase):
     """A VMAS scenario as an env with batch size `[num_envs]` and a random stream of its own.
 
     A group of `n` agents holds `observation` `[B, n, ...]`, `action`, `reward` `[B, n, 1]`, flags and any `info`.
-    `max_steps` truncates; the scenario's `done()` terminates. Attributes of the simulator (`unwrapped`) and of its
-    scenario can be read from the env.
+    `max_steps` truncates; the scenario's `done()` terminates, and its `agent_done(agent)`, if it has one, terminates
+    one agent. Attributes of the simulator (`unwrapped`) and of its scenario can be read from the env.
 
     Args:
         scenario: a name, a `BaseScenario` or its class, or an env from `vmas.make_env`.
@@ -52,6 +53,8 @@ class VmasEnv(Forwarding, me.EnvBase):
         device: where the simulator runs.
         compile: run the step as one compiled graph where that is right; see `compiled`.
         fast_resets: False always resets part of the batch with the scenario's own `reset_world_at(i)`.
+        shared_redraws: what a partial reset does with a new value that all envs share. "hold" keeps the old value, and
+            "apply" lets the new one reach the open episodes. By default it is an error, except in bundled scenarios.
         run_type_checks: check keys, shapes, dtypes and action values on every step.
         options: VMAS's `max_steps`, `continuous_actions`, `multidiscrete_actions`, `clamp_actions` and `grad_enabled`,
             and the scenario's own keywords.
@@ -80,6 +83,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         device: torch.device | str | None = None,
         compile: bool = False,
         fast_resets: bool = True,
+        shared_redraws: str | None = None,
         run_type_checks: bool = True,
         **options: Any,
     ) -> None:
@@ -100,7 +104,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         building.claim(scenario, self)
         self._name = building.name_of(scenario)
         self._stream = ScenarioRng(secrets.randbits(32), self.device)
-        self._reseeded = False
+        self.shared_redraws = quirks.shared_redraws(scenario) if shared_redraws is None else shared_redraws
         if seed is not None:
             self.set_seed(seed)  # make_world may draw too
         settings = {key: options.pop(key) for key in building.SIMULATOR_OPTIONS if key in options}
@@ -142,10 +146,10 @@ class VmasEnv(Forwarding, me.EnvBase):
 
     def _set_specs(self, sim: Any) -> None:
         self._spaces = spaces = Spaces(self._layout, self.device)
-        self._action_keys = [(*group.key, "action") for group in self._layout.groups]
+        names = ("action", "terminated") if self._layout.eliminates else ("action",)
+        self._input_keys = [(*group.key, name) for group in self._layout.groups for name in names]
         self.observation_spec, self.action_spec, self.reward_spec = spaces.observation, spaces.action, spaces.reward
-        flags = {name: me.Binary((*self.batch_size, 1), device=self.device) for name in ("terminated", "truncated")}
-        self.done_spec = me.Composite(flags, shape=self.batch_size)
+        self.done_spec = spaces.done
         self.group_map = self._layout.group_map
         if sim.clamp_action and sim.continuous_actions:
             self.clipped_keys = self.action_keys
@@ -176,9 +180,20 @@ class VmasEnv(Forwarding, me.EnvBase):
         return str(self._in_own_modes(lambda: self._resets.plan).reason)
 
     @property
+    def shared_redraws(self) -> str | None:
+        """What a partial reset does with a new value that all envs share: "hold", "apply", or None for an error."""
+        return self._shared_redraws
+
+    @shared_redraws.setter
+    def shared_redraws(self, choice: str | None) -> None:
+        if choice not in (None, "hold", "apply"):
+            raise ValueError(f"shared_redraws must be 'hold', 'apply' or None, got {choice!r}.")
+        self._shared_redraws = choice
+
+    @property
     def reset_leaks(self) -> bool:
-        """Whether resetting one env can disturb the others. It cannot: `leaking_state` is put back."""
-        return False
+        """Whether resetting one env can disturb the others, which takes `shared_redraws="apply"`."""
+        return self.shared_redraws == "apply" and self.leaking_state is not None
 
     @property
     def leaking_state(self) -> str | None:
@@ -189,7 +204,7 @@ class VmasEnv(Forwarding, me.EnvBase):
     @property
     def draws_depend_on_other_envs(self) -> bool:
         """Whether the state of other envs is known to decide which random numbers, of the same law, an env gets."""
-        return quirks.draws_depend_on_other_envs(self.unwrapped)
+        return quirks.draws_depend_on_other_envs(self.unwrapped.scenario)
 
     def set_reset_options(self, options: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None) -> None:
         """Hand `options` to the scenario's `reset_world_at` on every later reset, or refuse those it cannot take."""
@@ -215,15 +230,14 @@ class VmasEnv(Forwarding, me.EnvBase):
 
     def _check_inputs(self, inputs: Mapping[Key, Tensor]) -> None:
         self._spaces.refuse_changed_ranges(self.unwrapped, traced=self._fused is not None and self._fused.tracing)
-        self._spaces.refuse_padding(inputs)
+        if self._layout.pad:
+            self._spaces.refuse_padding(inputs, stepper_of(self, ()).state.current)
 
     def _step(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
-        actions = {key: tensordict[key] for key in self._action_keys}
+        actions = {key: tensordict[key] for key in self._input_keys}
         if self.frame_skip == 1:
             return self._finished(self._in_own_modes(self._one_step, actions))
-        return self._finished(
-            self._in_own_modes(repeat, lambda: self._one_step(actions), self.frame_skip, self._scenario_info)
-        )
+        return self._finished(self._in_own_modes(repeat, self._one_step, actions, self.frame_skip, self._scenario_info))
 
     def _one_step(self, actions: dict[Key, Tensor]) -> dict[Key, Tensor]:
         if self._fused is not None:
@@ -261,11 +275,8 @@ class VmasEnv(Forwarding, me.EnvBase):
         targets = tensordict["_reset",].cpu().numpy().nonzero()[0]
         # A scenario whose dataset was rewound has no state yet that a partial reset could keep.
         if len(targets) < self._layout.num_envs and not self._rewound:
-            return self._finished(self._in_own_modes(self._resets.some, targets))
+            return self._finished(self._in_own_modes(self._resets.some, targets, self._shared_redraws))
         self._rewound = False
-        if self._reseeded:
-            quirks.forget_carry_over(self.unwrapped)
-            self._reseeded = False
         return self._finished(self._in_own_modes(self._resets.everything))
 
     def _trace_support(self) -> FusedVmas:
@@ -296,8 +307,8 @@ class VmasEnv(Forwarding, me.EnvBase):
 
     def _set_seed(self, seed: int) -> None:
         self._stream.restart(seed)
-        self._reseeded = True
         if "unwrapped" in vars(self):
+            self._in_own_modes(quirks.clear_last_seed, self.unwrapped.scenario)
             self._in_own_modes(self._resets.restart)
 
     def _render(self, index: int) -> np.ndarray:
@@ -316,7 +327,6 @@ class VmasEnv(Forwarding, me.EnvBase):
             "simulator": self._in_own_modes(saving.save, self._scenario_info),
             "stream": self._stream.state_dict(),
             "resets": self._in_own_modes(self._resets.state_dict),
-            "reseeded": self._reseeded,
             "rewound": self._rewound,
             "stepped_aside": self._compiled and self._compiled.reason,
         }
@@ -325,7 +335,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         self._in_own_modes(saving.load, self._scenario_info, state["simulator"])
         self._stream.load_state_dict(state["stream"])
         self._in_own_modes(self._resets.load_state_dict, state["resets"])
-        self._reseeded, self._rehearsed = state["reseeded"], False
+        self._rehearsed = False
         self._rewound = state.get("rewound", False)
         if self.compiled and state["stepped_aside"]:
             self._compiled.reason = state["stepped_aside"]

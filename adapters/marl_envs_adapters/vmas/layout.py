@@ -52,6 +52,11 @@ def action_range(agent: Any, continuous: bool) -> list[float]:
     return list(agent.action.u_range_tensor.tolist() if continuous else agent.discrete_action_nvec)
 
 
+def eliminates(sim: Sim) -> bool:
+    """Return whether the scenario can end one agent before its env, which it says by defining `agent_done(agent)`."""
+    return callable(getattr(sim.scenario, "agent_done", None))
+
+
 def flatten(value: Any, prefix: Key) -> dict[Key, Any]:
     """Return the leaves of nested dicts by their full keys."""
     if not isinstance(value, Mapping):
@@ -95,6 +100,7 @@ class ScenarioLayout:
     ) -> None:
         self.num_envs: int = sim.num_envs
         self.pad = pad
+        self.eliminates = eliminates(sim)
         self.kind = "continuous" if sim.continuous_actions else "multi" if sim.multidiscrete_actions else "discrete"
         self.left_out: dict[Key, str] = {}
         self.declared = set(declared or ())

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from marl_envs_adapters.vmas import quirks
+
 Sim = Any  # vmas.simulator.environment.Environment, which is not imported until it is asked for
 
 TESTED_VERSIONS = ("1.5.2",)
@@ -69,17 +71,34 @@ def set_reset_options(sim: Sim, options: Mapping[str, Any]) -> None:
             setattr(sim, RESET_OPTIONS, dict(options))
 
 
-def advance(sim: Sim, actions: list[Tensor]) -> None:
-    """Apply each agent's `[B, size]` action and step the physics, without asking the scenario for any results."""
+def advance(sim: Sim, actions: list[Tensor], eliminated: Mapping[str, Tensor] | None = None) -> None:
+    """Apply each agent's `[B, size]` action and step the physics, without asking the scenario for any results.
+
+    `eliminated` holds a `[B, 1]` mask by agent name. Under it, that agent's action is replaced by zero.
+    """
+
+    def set_action(action: Tensor, agent: Any) -> None:
+        out = (eliminated or {})[agent.name]
+        type(sim)._set_action(sim, action.masked_fill(out, 0), agent)
+        # A zero may still become a force or a message: through noise, or as the first of some discrete choices.
+        agent.action.u = agent.action.u.masked_fill(out, 0)
+        if sim.world.dim_c > 0 and not agent.silent:
+            agent.action.c = agent.action.c.masked_fill(out, 0)
+
     sim._get_from_scenario = _nothing
+    if eliminated:
+        sim._set_action = set_action
     try:
         _bare(type(sim), "step")(sim, actions)
     finally:
         del sim._get_from_scenario
+        if eliminated:
+            del sim._set_action
 
 
 def reset(sim: Sim, index: int | None = None) -> None:
     """Reset one env, or the whole batch, without computing observations."""
+    quirks.clear_last_episode(sim.scenario, index)
     with _passing(sim.scenario, reset_options(sim)):
         if index is None:
             sim._reset(return_observations=False)

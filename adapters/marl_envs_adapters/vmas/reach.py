@@ -20,7 +20,10 @@ from marl_envs.tracing.paths import Attributes, Path
 from marl_envs_adapters.vmas.state import Slot, cells, defaults, kind_of
 
 RESET_HOOKS = ("env_reset_world_at", "observation", "info")
-STEP_HOOKS = ("env_process_action", "pre_step", "step", "post_step", "reward", "observation", "info", "done")
+STEP_HOOKS = (
+    *("env_process_action", "pre_step", "step", "post_step"),
+    *("reward", "observation", "info", "done", "agent_done"),
+)
 _BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "vars", "__dict__", "__getattribute__", "attrgetter", "eval"})
 _WRAPPERS = (property, functools.cached_property, staticmethod, classmethod, types.MethodType, functools.partial)
 # Instances of these packages' classes keep their settings in tensors, or in attributes that the scenario names.

@@ -63,7 +63,7 @@ class ScenarioInfo(StateFinder):
                 self.info_at_reset = True
             except (AttributeError, KeyError, TypeError):  # it reads what only reward() defines
                 self.info_at_reset = False
-            _, self.observations, self.infos, _ = play(sim, idle_actions(sim))
+            _, self.observations, self.infos, *_ = play(sim, idle_actions(sim))
             with self.sandbox() as box:
                 play(sim, idle_actions(sim))
                 effects = box.effects()

@@ -10,9 +10,11 @@ from marl_envs_adapters.vmas.resets.rows import KeptEnvs, along
 from marl_envs_adapters.vmas.scenario_info import ScenarioInfo
 
 
-def repeat(step: Callable[[], dict[Key, Tensor]], times: int, info: ScenarioInfo) -> dict[Key, Tensor]:
+def repeat(
+    step: Callable[[dict[Key, Tensor]], dict[Key, Tensor]], inputs: dict[Key, Tensor], times: int, info: ScenarioInfo
+) -> dict[Key, Tensor]:
     """Step up to `times` times and sum the rewards. An env that ends keeps the results and the state of that step."""
-    results = step()
+    results = step(inputs)
     ended: list[KeptEnvs] = []
     done = torch.zeros_like(results["terminated",][:, 0])
     for _ in range(times - 1):
@@ -21,10 +23,10 @@ def repeat(step: Callable[[], dict[Key, Tensor]], times: int, info: ScenarioInfo
         if done.all():
             break
         if newly.any():
-            ended.append(KeptEnvs(info, newly, shared=False))
+            ended.append(KeptEnvs(info, newly, after_reset=False, shared=False))
         # The next step may reuse the buffers of this one.
         earlier = {key: value.clone() for key, value in results.items()}
-        results = dict(step())
+        results = dict(step({key: earlier.get(key, value) for key, value in inputs.items()}))  # with the new flags
         for key, value in results.items():
             if key[-1] == "reward" and "info" not in key and "observation" not in key:
                 results[key] = earlier[key] + value

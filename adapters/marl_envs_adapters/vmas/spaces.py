@@ -43,12 +43,14 @@ def _real_actions(layout: ScenarioLayout, group: Group) -> Tensor:
 
 
 class Spaces:
-    """A layout's observation, action and reward specs, and `masks`, the constant action masks of padded groups."""
+    """A layout's four specs, and `masks`, the constant action masks of padded groups."""
 
     def __init__(self, layout: ScenarioLayout, device: torch.device) -> None:
         self.observation, self.action, self.reward = (
             me.Composite(shape=[layout.num_envs], device=device) for _ in "oar"
         )
+        flag = me.Binary((layout.num_envs, 1), device=device)
+        self.done = me.Composite(terminated=flag, truncated=flag.clone(), shape=[layout.num_envs])
         self.masks: dict[Key, Tensor] = {}
         self._layout = layout
         self._limits: list[tuple[Group, Tensor]] = []
@@ -72,6 +74,8 @@ class Spaces:
             self.observation[group.key] = me.Composite(specs, shape=shape, device=device)
             self.action[group.key] = me.Composite(action=_action_spec(layout, group, device), shape=shape)
             self.reward[group.key] = me.Composite(reward=me.Unbounded((*shape, 1), device=device), shape=shape)
+            if layout.eliminates:
+                self.done[group.key] = me.Composite(terminated=me.Binary((*shape, 1), device=device), shape=shape)
 
     def refuse_changed_ranges(self, sim: Any, traced: bool = False) -> None:
         """Raise if an agent's action space is no longer its spec's. VMAS itself follows a range that it clamps to."""
@@ -91,11 +95,14 @@ class Spaces:
                     f"spec cannot change. Nothing was stepped. Set it back, and {way_out} the actions in the scenario."
                 )
 
-    def refuse_padding(self, actions: Mapping[Key, Tensor]) -> None:
-        """Raise if an agent has picked a choice that only pads its action space."""
+    def refuse_padding(self, actions: Mapping[Key, Tensor], current: Mapping[Key, Tensor]) -> None:
+        """Raise if an agent that acts on `current` has picked a choice that only pads its action space."""
         for group, limits in self._limits:
             action = actions[*group.key, "action"]
-            if (beyond := action.reshape(-1, *limits.shape) >= limits).any():
+            beyond = action.reshape(-1, *limits.shape) >= limits
+            if self._layout.eliminates:
+                beyond = beyond & ~current[*group.key, "terminated"]
+            if beyond.any():
                 env, agent, _ = beyond.nonzero()[0].tolist()
                 raise ValueError(
                     f"The action {(*group.key, 'action')} is padding in env {env}, agent {agent}: got "

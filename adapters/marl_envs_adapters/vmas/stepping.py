@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from marl_envs_adapters.vmas import private
-from marl_envs_adapters.vmas.layout import Group, Key, Leaf, ScenarioLayout, info_leaves, observation_leaves
+from marl_envs_adapters.vmas.layout import Group, Key, Leaf, ScenarioLayout, eliminates, info_leaves, observation_leaves
 from marl_envs_adapters.vmas.private import Sim
 from marl_envs_adapters.vmas.scenario_rng import ScenarioRng
 
@@ -26,20 +26,35 @@ def agent_infos(sim: Sim) -> list[dict[Key, Any]]:
 
 
 class Played(NamedTuple):
-    """Each agent's reward, observation and info after a step, and each env's termination."""
+    """Each agent's reward, observation and info after a step, each env's termination, and any `agent_done`."""
 
     rewards: list[Tensor]
     observations: list[dict[Key, Tensor]]
     infos: list[dict[Key, Any]]
     done: Tensor
+    agents_done: list[Tensor]
 
 
-def play(sim: Sim, actions: list[Tensor]) -> Played:
+def play(sim: Sim, actions: list[Tensor], eliminated: Mapping[str, Tensor] | None = None) -> Played:
     """Step the simulator, and ask the scenario for the results."""
-    private.advance(sim, actions)
+    private.advance(sim, actions, eliminated)
     # Scenarios rely on this order, and may reuse one tensor for the next agent's result.
     rewards = [sim.scenario.reward(agent).clone() for agent in sim.agents]
-    return Played(rewards, agent_observations(sim), agent_infos(sim), sim.scenario.done().clone())
+    played = Played(rewards, agent_observations(sim), agent_infos(sim), sim.scenario.done().clone(), [])
+    for agent in sim.agents if eliminates(sim) else ():
+        done = sim.scenario.agent_done(agent)
+        if not (isinstance(done, Tensor) and done.dtype == torch.bool and done.shape in _columns(sim.num_envs)):
+            got = f"{done.dtype} {list(done.shape)}" if isinstance(done, Tensor) else repr(done)
+            raise ValueError(
+                f"The scenario's agent_done() gave {got} for {agent.name!r}. It must give a bool tensor with one "
+                f"entry for each env, [{sim.num_envs}]."
+            )
+        played.agents_done.append(done.reshape(-1, 1).clone())
+    return played
+
+
+def _columns(size: int) -> tuple[tuple[int, ...], ...]:
+    return (size,), (size, 1)
 
 
 def idle_actions(sim: Sim) -> list[Tensor]:
@@ -73,14 +88,27 @@ class EagerStep:
         self.layout = layout
 
     def __call__(self, actions: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
-        """Take each `(*group, "action")`; return observations, info, rewards and the root's two causes, `[B, 1]`."""
+        """Take each `(*group, "action")`; return observations, info, rewards and the root's two causes, `[B, 1]`.
+
+        If the scenario eliminates agents, each `(*group, "terminated")`, `[B, n, 1]`, is both taken and returned.
+        """
         sim, size = self.sim, self.layout.num_envs
-        rewards, observations, infos, terminated = play(sim, self._agent_actions(actions))
+        eliminated = {
+            sim.agents[member].name: flag
+            for group in (self.layout.groups if self.layout.eliminates else ())
+            for member, flag in zip(group.members, actions[*group.key, "terminated"].unbind(1), strict=True)
+        }
+        rewards, observations, infos, terminated, agents_done = play(sim, self._agent_actions(actions), eliminated)
         results = self.stack_observations(observations) | self.stack_infos(infos)
         for group in self.layout.groups:
             paid = [self._column(rewards[i], "reward") for i in group.members]
             results[*group.key, "reward"] = torch.stack(paid, dim=1).to(torch.float32)
         results["terminated",] = self._column(terminated, "done").to(torch.bool)
+        if eliminated:
+            out = [done | eliminated[agent.name] for agent, done in zip(sim.agents, agents_done, strict=True)]
+            results["terminated",] = results["terminated",] | functools.reduce(operator.and_, out)
+            for group in self.layout.groups:
+                results[*group.key, "terminated"] = torch.stack([out[i] for i in group.members], dim=1)
         if sim.max_steps is None:
             results["truncated",] = torch.zeros(size, 1, dtype=torch.bool, device=sim.device)
         else:
@@ -89,7 +117,7 @@ class EagerStep:
 
     def _column(self, value: Tensor, hook: str) -> Tensor:
         size = self.layout.num_envs
-        if value.shape not in ((size,), (size, 1)):
+        if value.shape not in _columns(size):
             raise ValueError(f"The scenario's {hook}() gave shape {list(value.shape)}. It must give [{size}].")
         return value.reshape(size, 1)
 

@@ -52,7 +52,7 @@ WINDS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("wind", WINDS)
-def test_shared_state_is_put_back_and_redrawn_when_all_envs_end(wind):
+def test_a_shared_redraw_is_refused_held_or_applied(wind):
     class Windy(Drift):
         restart_wind, read_wind = WINDS[wind]
 
@@ -68,10 +68,51 @@ def test_shared_state_is_put_back_and_redrawn_when_all_envs_end(wind):
 
     env = make(Windy)
     before = seen(advance(env))
+    with pytest.raises(ValueError, match="which all envs share.*a row for each env.*'hold'.*'apply'"):
+        reset_some(env, 1)
+    env.shared_redraws = "hold"
     for ended in ([1], [0, 3]):
         assert seen(reset_some(env, *ended)) == seen(advance(env)) == before
     assert [kind.speed for kind in env.kinds] == list(range(50))
-    assert seen(env.reset()) != before
+    assert (redrawn := seen(env.reset())) != before
+    env.shared_redraws = "apply"
+    assert env.reset_leaks
+    started = seen(reset_some(env, 1))[1]
+    assert seen(advance(env)) == [started] * 4 != redrawn
+
+
+class Gusty(Clock):
+    def prepare(self, size):
+        super().prepare(size)
+        self.levels = list(range(99))
+
+    def restart(self, env_index):
+        super().restart(env_index)
+        self.gust, self.level = random.random(), self.levels.pop(0)
+
+    def extra(self):
+        return self.age + self.gust
+
+
+def test_a_refused_redraw_names_the_attribute_and_loses_nothing():
+    env, twin = make(Gusty), make(Gusty, shared_redraws="hold")
+    advance(env), advance(twin)
+    with pytest.raises(ValueError, match=r"changes scenario\.gust, which all envs share"):
+        reset_some(env, 0)
+    assert env.levels == twin.levels and torch.equal(env.world.agents[0].state.pos, twin.world.agents[0].state.pos)
+    env.shared_redraws = "hold"
+    assert_same(reset_some(env, 0), reset_some(twin, 0))
+    with pytest.raises(ValueError, match="shared_redraws must be 'hold', 'apply' or None, got True"):
+        make(Gusty, shared_redraws=True)
+
+
+def test_a_statistic_that_the_observations_keep_is_no_redraw():
+    class Logged(Clock):
+        def extra(self):
+            self.mean_age = float(self.age.mean())
+            return self.age
+
+    assert make(Logged).rollout(3, break_when_any_done=False)["next", "done"].sum() == 5
 
 
 def test_het_mass_plays_its_open_episodes_as_the_raw_simulator_does():
@@ -91,6 +132,7 @@ def test_road_traffic_restarts_one_env_as_reset_at_does_and_leaves_the_other():
     for step in range(5):
         if step == 2:
             reset_some(env, 1), raw.reset_at(1)
+            raw.scenario.observations.past_action_steering.buffer[:, 1] = 0  # which VMAS carries over
         td = calm.rand_action().apply(lambda action: action / 10)
         expected = raw.step([action.clone() for action in by_agent(env, td, "action")])[1]
         ours, theirs = env.step(td.clone())["next"], calm.step(td)["next"]
@@ -176,14 +218,15 @@ class WholeOnly(Clock):
 
 @pytest.mark.parametrize("fast_resets", [True, False])
 def test_a_scenario_that_can_only_reset_the_whole_batch(fast_resets):
-    env, (raw, observations) = VmasEnv(WholeOnly, 3, seed=0, fast_resets=fast_resets), raw_twin(WholeOnly(), 3, 0)
+    options = {"fast_resets": fast_resets, "shared_redraws": "hold"}
+    env, (raw, observations) = VmasEnv(WholeOnly, 3, seed=0, **options), raw_twin(WholeOnly(), 3, 0)
     batch = env.rollout(5, break_when_any_done=False)
     assert torch.equal(batch["agents", "observation"][:, 0, 0], observations[0])
     assert batch["agents", "observation"][:, :, 0, 2].tolist() == [[0] * 5, [0, 1, 0, 1, 0], [0, 1, 2, 0, 1]]
     assert (batch["agents", "info", "wind"] == raw.scenario.wind).all()
     assert [len(goals.unique()) for goals in batch["next", "agents", "info", "goal"][:, :, 0, 0]] == [5, 3, 2]
     assert env.reset_method == "whole_batch"
-    other = VmasEnv(WholeOnly, 3, fast_resets=fast_resets)
+    other = VmasEnv(WholeOnly, 3, **options)
     other.load_state_dict(env.state_dict())
     assert_same(reset_some(env, 0, 1), reset_some(other, 0, 1))
 

@@ -7,6 +7,7 @@
 - "whole_batch": the same with one reset of the whole batch, for a scenario whose reset of one env raises.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch import Tensor
 from marl_envs.tracing.paths import Path, show
 from marl_envs_adapters.vmas import private
 from marl_envs_adapters.vmas.layout import Key
-from marl_envs_adapters.vmas.resets.exact import ResetAtFailed, reset_exactly
+from marl_envs_adapters.vmas.resets.exact import ResetAtFailed, SharedRedraw, reset_exactly
 from marl_envs_adapters.vmas.resets.guard import Inputs, Settings
 from marl_envs_adapters.vmas.resets.pool import Pool
 from marl_envs_adapters.vmas.resets.probe import Plan, Probe, why_not_pooled
@@ -70,11 +71,20 @@ class Resets:
             if path in self._info.stepped and getattr(value := slot.get(), "grad_fn", None) is not None:
                 slot.set(value.detach().clone())
 
-    def some(self, targets: np.ndarray) -> dict[Key, Tensor]:
+    def some(self, targets: np.ndarray, shared_redraws: str | None) -> dict[Key, Tensor]:
         """Reset the envs at the indices `targets`."""
         plan = self._review(len(targets))
         if plan.method == "pool" and self._pool is not None and self._pool.used + len(targets) <= self._pool.size:
             return self._pool.take(targets)
+        position = self._step.stream.state_dict() if shared_redraws is None else None
+        try:
+            return self._run_reset(plan, targets, shared_redraws)
+        except SharedRedraw:
+            self._step.stream.load_state_dict(position)  # type: ignore[arg-type]
+            raise
+
+    def _run_reset(self, plan: Plan, targets: np.ndarray, shared_redraws: str | None) -> dict[Key, Tensor]:
+        exactly = functools.partial(reset_exactly, self._step, self._info, targets.tolist(), shared_redraws)
         with self._step.stream.installed():
             if plan.fast:
                 try:
@@ -82,10 +92,10 @@ class Resets:
                 except NotVectorisable as reason:
                     plan = self._adopt(Plan("reset_at", str(reason)))
             try:
-                return reset_exactly(self._step, self._info, targets.tolist(), whole=plan.method == "whole_batch")
+                return exactly(whole=plan.method == "whole_batch")
             except ResetAtFailed as failure:
                 reason_for_whole = str(failure)
-            outputs = reset_exactly(self._step, self._info, targets.tolist(), whole=True)
+            outputs = exactly(whole=True)
         self._adopt(Plan("whole_batch", reason_for_whole))
         self._untried = False
         return outputs

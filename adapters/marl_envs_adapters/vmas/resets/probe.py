@@ -179,7 +179,8 @@ class Probe:
         for agent, action in zip(self.sim.agents, actions, strict=True):
             action[:, : agent.action_size] = agent.action.u_range_tensor / 2 if self.sim.continuous_actions else 1
         played = play(self.sim, actions)
-        return [*played.rewards, *(leaf for leaves in played.observations for leaf in leaves.values()), played.done]
+        observations = [leaf for leaves in played.observations for leaf in leaves.values()]
+        return [*played.rewards, *observations, played.done, *played.agents_done]
 
     def _shift(self, direction: int, rows: Tensor | None = None) -> None:
         slots = self.info.find()
@@ -207,7 +208,7 @@ class Probe:
         for index in map(TestedIndex, indices):
             with self.info.sandbox():
                 with self._draws(drawn.draws), Mixing(None) as alone:
-                    outputs = reset_exactly(self.step, self.info, [index])
+                    outputs = reset_exactly(self.step, self.info, [index], "hold")
                 if index.tested:
                     raise NotVectorisable("a reset branches on env_index")
                 if alone.doubt:

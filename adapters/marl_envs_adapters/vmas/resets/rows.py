@@ -26,19 +26,27 @@ class KeptEnvs:
     else a step can read is put back too. State that only resets read, such as the position in a dataset, never is.
     """
 
-    def __init__(self, info: ScenarioInfo, keep: Tensor, shared: bool) -> None:
+    def __init__(self, info: ScenarioInfo, keep: Tensor, after_reset: bool, shared: bool) -> None:
         info.prepare()
+        self._after_reset = after_reset
         self._info, self._keep, self._shared = info, keep.cpu(), shared
         self._old = Snapshot(info.find())
         self._roots = roots(info.sim)
         owners: dict[Path, Any] = {(name,): top for name, top in self._roots.items()}
         owners |= {path: value for path, value in self._old.values.items() if kind_of(type(value)) == "object"}
         self._attributes = [(path, vars(each), len(vars(each))) for path, each in owners.items() if _has_dict(each)]
-        self.shared_change: Path | None = None
-        """The first state that all envs share which `put_back` has found changed."""
+        self._shared_changes: list[Path] = []
 
-    def put_back(self) -> bool:
-        """Return the kept envs to the recorded state, and say whether state that all envs share had changed."""
+    def put_back_all(self) -> None:
+        """Return every env to the recorded state, and also the state that only resets read."""
+        for path in self._old.slots:
+            self._old.restore(path)
+        for _, attributes, count in self._attributes:
+            for name in list(attributes)[count:]:
+                del attributes[name]
+
+    def put_back(self) -> list[Path]:
+        """Return the kept envs to the recorded state, and list the shared state whose change that has undone."""
         values, contents = self._old.values, self._old.contents
         # Objects that were made anew and hold rows of envs stay, and what is below them is put back by its path.
         renewed: set[Path] = {(name,) for name in self._renewed_roots}
@@ -69,7 +77,7 @@ class KeptEnvs:
         for path, attributes, count in self._attributes:
             if len(attributes) > count:
                 self._remove(path, attributes, list(attributes)[count:])
-        return self.shared_change is not None
+        return self._shared_changes
 
     @cached_property
     def _slots_now(self) -> dict[Path, Slot]:
@@ -117,7 +125,7 @@ class KeptEnvs:
         if axis is None:
             return _spares(old, new, keep)
         if axis == INTERLEAVED:
-            if not self._shared or _spares(old, new, keep, repeated=True):
+            if not self._after_reset or _spares(old, new, keep, repeated=True):
                 return True
             axis = next(axis for axis, size in enumerate(old.shape) if size % len(keep) == 0)
             keep = keep.repeat_interleave(old.shape[axis] // len(keep))
@@ -144,8 +152,8 @@ class KeptEnvs:
                 return False
         if not self._shared or not self._info.step_reads(path, new) or self._concerns_moved_envs(old, new):
             return False
-        if self.shared_change is None and not self._is_same_below(path):
-            self.shared_change = path
+        if not self._is_same_below(path):
+            self._shared_changes.append(path)
         return True
 
     def _may_be_by_index(self, path: Path) -> bool:

@@ -26,7 +26,7 @@ def build(scenario, num_envs, device="cpu", **options):
     stream = ScenarioRng(0, torch.device(device))
     with stream.installed():
         sim = private.build(scenario(), num_envs, {"device": device, **options})
-        _, observations, infos, _ = stepping.play(sim, stepping.idle_actions(sim))
+        _, observations, infos, *_ = stepping.play(sim, stepping.idle_actions(sim))
         private.reset(sim)
     return stepping.EagerStep(sim, ScenarioLayout(sim, observations, infos), stream)
 
