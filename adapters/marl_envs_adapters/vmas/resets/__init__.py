@@ -71,7 +71,7 @@ class Resets:
             if path in self._info.stepped and getattr(value := slot.get(), "grad_fn", None) is not None:
                 slot.set(value.detach().clone())
 
-    def some(self, targets: np.ndarray, shared_redraws: str | None) -> dict[Key, Tensor]:
+    def some(self, targets: np.ndarray, shared_redraws: str | None = None) -> dict[Key, Tensor]:
         """Reset the envs at the indices `targets`."""
         plan = self._review(len(targets))
         if plan.method == "pool" and self._pool is not None and self._pool.used + len(targets) <= self._pool.size:
