@@ -1,5 +1,6 @@
-"""Corrects what MAgent2, Level-Based Foraging and RWARE get wrong about themselves, whichever adapter plays them."""
+"""Corrects what particular games get wrong about themselves, whichever adapter plays them."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from marl_envs_adapters._games.members import layers
 from marl_envs_adapters._games.quirks import is_from
 
 
@@ -17,6 +19,48 @@ def prepare(game: Any, name: str) -> None:
         _bound_rows_and_columns(game)
     elif is_from(game, "rware"):
         _check_warehouse(game, name)
+
+
+def before_reset(simulator: Any) -> list[Callable[[], None]]:
+    """Return what to call before each reset of `simulator`, which has its wrappers.
+
+    Once would not do, as a PettingZoo game that is pickled or copied is built anew.
+    """
+    mends = {
+        "pettingzoo.classic.go": _keep_the_board_size,
+        "pettingzoo.classic.hanabi": _start_with_the_drawn_player,
+        "supersuit.generic_wrappers": _forget_the_last_mover,
+    }
+    return [
+        partial(mends[package], layer) for layer in layers(simulator) for package in mends if is_from(layer, package)
+    ]
+
+
+def _keep_the_board_size(game: Any) -> None:
+    """Go keeps the board's size in a module, where each new game overwrites it."""
+    for method in ("reset", "step", "render"):
+        vars(game).setdefault(method, partial(_on_its_own_board, game, method))
+
+
+def _on_its_own_board(game: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
+    if game._N != sys.modules["pettingzoo.classic.go.go_base"].N:
+        game._overwrite_go_global_variables(game._N)
+    return getattr(type(game), method)(game, *arguments, **keywords)
+
+
+def _start_with_the_drawn_player(game: Any) -> None:
+    """Hanabi's reset selects the first player, even where `random_start_player` has drawn another."""
+    vars(game).setdefault("reset", partial(_reset_hanabi, game))  # Wrappers read the selection within their reset.
+
+
+def _reset_hanabi(game: Any, *arguments: Any, **keywords: Any) -> None:
+    type(game).reset(game, *arguments, **keywords)
+    game.agent_selection = game.hanabi_env.agent_selection
+
+
+def _forget_the_last_mover(wrapper: Any) -> None:
+    """SuperSuit's `frame_skip_v0` would begin a turn-based game with the agent that it selected last."""
+    vars(wrapper).pop("agent_selection", None)
 
 
 def after_reset(game: Any) -> Callable[[], None] | None:

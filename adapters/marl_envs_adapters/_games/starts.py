@@ -33,6 +33,7 @@ class Starter:
         self._unwrapped = getattr(simulator, "unwrapped", simulator)
         corrections.prepare(self._unwrapped, name)
         self._list_carried, self._correct = carried_over(self._unwrapped), corrections.after_reset(self._unwrapped)
+        self._mends = corrections.before_reset(simulator)
         self._paths: list[Path] | None = None
 
     def stream_repeats(self, options: dict[str, Any], undo: Callable[[], None] | None = None) -> bool:
@@ -109,6 +110,8 @@ class Starter:
             return self._restart(episode_seed(~seed, 1), options)
 
     def _restart(self, seed: int | None, options: dict[str, Any] | None) -> Start:
+        for mend in self._mends:
+            mend()
         result = self._reset(seed, options and copy.deepcopy(options))
         if self._correct:
             self._correct()

@@ -1,9 +1,15 @@
+import pickle
+
 import pytest
 import torch
+from pettingzoo.utils import BaseWrapper, turn_based_aec_to_parallel
+from supersuit import frame_skip_v0, sticky_actions_v0
 
 import marl_envs as me
 from marl_envs_adapters import PettingZooEnv
+from tests.adapters.pettingzoo.oracle import raw_game, require_turns_match
 from tests.games import ScriptedTurns
+from tests.scripted import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -145,3 +151,49 @@ def test_a_game_that_empties_its_list_at_the_limit_keeps_its_final_observations(
     last = PettingZooEnv(Abrupt(4)).rollout(9)["next"][-1]
     assert last["truncated"]
     assert last["agents", "observation"].tolist() == [[4], [4]]
+
+
+class OwnWrapper(BaseWrapper):
+    pass
+
+
+@pytest.mark.parametrize("wrap", [lambda game: game, OwnWrapper, turn_based_aec_to_parallel])
+def test_go_boards_of_two_sizes_play_side_by_side(wrap):
+    games = [wrap(raw_game("classic/go", board_size=size)) for size in (3, 5)]
+    envs = [pickle.loads(pickle.dumps(PettingZooEnv(games[0], seed=0))), PettingZooEnv(games[1], seed=0)]
+    inputs, steps = [env.reset() for env in envs], [[], []]
+    for _ in range(30):
+        for index, env in enumerate(envs):
+            step, inputs[index] = env.step_and_maybe_reset(env.rand_action(inputs[index]))
+            steps[index].append(step)
+    for env in envs:
+        env.load_state_dict(env.state_dict())
+    for size, played in zip((3, 5), steps, strict=True):
+        alone = PettingZooEnv(wrap(raw_game("classic/go", board_size=size)), seed=0)
+        assert_same(torch.stack(played), alone.rollout(30, break_when_any_done=False))
+
+
+def test_go_draws_its_own_board_after_another_was_built():
+    env = PettingZooEnv("classic/go", board_size=3, screen_height=60, render_mode="rgb_array", seed=0)
+    require_turns_match(env, env.rollout(3), raw_game("classic/go", board_size=3), 0)
+    frame = env.render()
+    raw_game("classic/go", board_size=5)
+    assert (env.render() == frame).all()
+
+
+@pytest.mark.parametrize("wrap", [lambda game: game, OwnWrapper, lambda game: sticky_actions_v0(game, 0)])
+def test_hanabi_starts_with_the_player_that_it_draws(wrap):
+    env = PettingZooEnv(wrap(raw_game("classic/hanabi", players=3, random_start_player=True)), seed=0)
+    rollouts = [env.rollout(4) for _ in range(12)]
+    assert {movers(rollout)[0] for rollout in rollouts} == {0, 1, 2}
+    for rollout in rollouts:
+        assert movers(rollout) == [(movers(rollout)[0] + move) % 3 for move in range(len(rollout))]
+    env.load_state_dict(env.state_dict())
+    env.set_seed(0)
+    assert_same(env.rollout(4), rollouts[0])
+
+
+def test_under_frame_skip_v0_each_episode_starts_with_the_games_first_mover():
+    env = PettingZooEnv(frame_skip_v0(ScriptedTurns(2, 3), 1))
+    env.rollout(1)
+    assert [movers(env.rollout(9)) for _ in range(2)] == [[0, 1]] * 2
