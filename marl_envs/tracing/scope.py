@@ -20,7 +20,7 @@ from marl_envs.tracing.refusal import NotCompilable
 TRUSTED = frozenset(
     {"torch", "numpy", "builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "typing"}
     | {"abc", "enum", "inspect", "contextlib", "warnings", "weakref", "importlib", "frozen_importlib", "types"}
-    | {"marl_envs", "tensordict", "torchrl"}
+    | {"typing_extensions", "marl_envs", "tensordict", "torchrl"}
 )
 _IMPURE_BUILTINS = {"print", "open", "input", "exec", "eval", "breakpoint", "globals", "fromfile"}
 _PURE_OWNERS: tuple[type, ...] = (

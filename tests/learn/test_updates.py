@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+import typing
 
 import pytest
 import torch
@@ -87,6 +88,13 @@ def test_it_follows_new_weights_and_new_data(device, monkeypatch):
     twins.change(lambda each: setattr(each, "seen", each.seen.flip(0)))
     twins.train([19] * 4)
     assert twins.compiled_steps == 7
+
+
+def test_code_that_builds_a_type_as_it_runs(recorded_graph_only):
+    """torch 2.11's `autograd.grad` does so, and that runs code of typing_extensions which looks at the stack."""
+    twins = Twins(extra=lambda trainer, out: typing.cast(typing.ClassVar[Trainer], out).mean())
+    twins.train()
+    assert twins.compiled_steps == 3
 
 
 def test_changed_numbers_draws_and_other_sizes(recorded_graph_only):
