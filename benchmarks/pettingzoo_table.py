@@ -12,6 +12,8 @@ _WALLS = "`state` has this episode's walls"
 _KNOWN_LIMITS = {
     "butterfly/knights_archers_zombies": '`obs_method="vector-sequence"` has no fixed size and is refused',
     "classic/chess": "the info `legal_moves` is left out",
+    "classic/go": "corrected: boards of several sizes can be played in one process",
+    "classic/hanabi": "corrected: with `random_start_player=True`, the player who is drawn moves first",
     "magent2/adversarial_pursuit": f"{_TEAMS}, and {_WALLS}",
     "magent2/battle": _TEAMS,
     "magent2/battlefield": _TEAMS,
