@@ -73,7 +73,9 @@ class AgentRow:
         self.needs_info = bool(group.level.info_keys) or own.mask_in == "info"
 
         if write_mask and own.mask_in:
-            self.inform = _without_mask(self.inform, write_mask if own.mask_in == "info" else None)
+            self.inform = _without_mask(
+                self.inform, write_mask if own.mask_in == "info" else None, bool(group.level.info_keys)
+            )
         elif write_mask:
             self.observe = _with_padding(self.observe, write_mask)
 
@@ -106,8 +108,11 @@ class _VectorCell:
         self._view[...] = self._convert(reward)
 
 
-def _without_mask(inform: Writer, write_mask: Writer | None) -> Writer:
+def _without_mask(inform: Writer, write_mask: Writer | None, has_info_keys: bool) -> Writer:
     def write(info: Any) -> None:
+        if write_mask and not has_info_keys and type(info) is dict and len(info) == 1 and MASK in info:
+            write_mask(info[MASK])  # The usual case, with nothing else to write.
+            return
         mask = None
         if isinstance(info, Mapping) and MASK in info:
             info = dict(info)
