@@ -54,6 +54,8 @@ class Episode:
     carryover: dict[Any, Any] = field(default_factory=dict)
     """The game's counters and its place in a dataset, just before the reset."""
     settings: list[Setting] = field(default_factory=list)
+    corrected: bool = True
+    """False if a release that did not correct MAgent2's first step has played a part of this episode."""
 
     def steps(self, inputs: Sequence[np.ndarray], start: int = 0) -> Iterator[None]:
         """Write each recorded step's actions into `inputs` in turn, from byte `start` on."""
@@ -73,6 +75,7 @@ class Episode:
             "options": packed(self.options, "its reset options"),
             "inherited": packed(self.inherited, "its generators"),
             "actions": actions,
+            "corrected": self.corrected,
             "settings": [(at, name, saved_setting(old), saved_setting(new)) for at, name, old, new in self.settings],
         }
 
@@ -92,6 +95,7 @@ class Episode:
             saving.unpacked(state["inherited"]),
             actions,
             settings=settings,
+            corrected=state.get("corrected", not actions),
         )
 
 

@@ -23,7 +23,7 @@ from marl_envs_adapters._games.driver import LiveAgents
 from marl_envs_adapters._games.env import GameEnv
 from marl_envs_adapters._games.episode import RECORD_LIMIT, Episode, Setting
 from marl_envs_adapters._games.members import attributes
-from marl_envs_adapters._games.quirks import unchanged_since_first_release
+from marl_envs_adapters._games.quirks import is_from, unchanged_since_first_release
 from marl_envs_adapters._games.snapshot import Snapshot
 
 
@@ -126,6 +126,8 @@ class ReplayedEnv(GameEnv):
             episode.carryover = carryover.loaded(state["episode"].get("carryover", {}))
             if "carryover" not in state:
                 checksums = unchanged_since_first_release(self.unwrapped, checksums)
+            if is_from(self.unwrapped, "magent2"):  # Earlier releases saved a `state` with other walls.
+                checksums = {key: value for key, value in checksums.items() if key != "state"}
             fault = self._replay(episode, checksums)
         if loan:
             self._take_back(loan, replayed=not fault)
@@ -163,7 +165,9 @@ class ReplayedEnv(GameEnv):
                 if not self._carryover.write(episode.carryover) or episode.inherited is not None:
                     self._starter.rewind(episode)
                     self._carryover.write(episode.carryover)
-                self._begin(Episode(episode.seed, episode.options, episode.inherited))
+                self._begin(Episode(episode.seed, episode.options, episode.inherited, corrected=episode.corrected))
+                if not episode.corrected and is_from(self.unwrapped, "magent2"):
+                    self.unwrapped.team_sizes = [0] * len(self.unwrapped.team_sizes)  # As its own reset leaves them.
             for _ in episode.steps(self._actions, len(self._open_episode().actions)):
                 if self._driver.is_over():
                     self._episode = None
