@@ -1,8 +1,10 @@
-"""Refuses an allocation that cannot fit, before the system kills the process for it."""
+"""The memory and the cores that this process may use. An allocation that cannot fit is refused before it is made."""
 
 import functools
+import math
 import mmap
 import os
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +21,8 @@ _CGROUP_FILES = {
     "cgroup2": ("memory.max", "memory.current", ""),
     "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+
+_QUOTA_FILES = {"cgroup2": ["cpu.max"], "cgroup": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 
 class _Limit(NamedTuple):
@@ -40,7 +44,9 @@ def require_memory(size: int, what: str, device: torch.device | str = "cpu") -> 
     if device.type == "cuda":
         limit = _Limit(torch.cuda.get_device_properties(device).total_memory, 0, f"on {device}")
     elif device.type == "cpu" and sys.platform != "win32":
-        limit = min(_limits())
+        limit = min(_limits(peak_will_do=True))
+        if size > limit.free:
+            limit = min(_limits())
     else:
         return
     if size > limit.free:
@@ -58,17 +64,34 @@ def used_memory() -> int:
     return 0 if sys.platform == "win32" else min(_limits()).used
 
 
-def _limits() -> Iterator[_Limit]:
+def usable_cores() -> int:
+    """Count the cores that the CPU affinity (taskset, Slurm) and the cgroups' CPU quotas leave to this process."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder, version in _cgroups(_PROC, "cpu"):
+        try:
+            quota, period = (int(n) for name in _QUOTA_FILES[version] for n in (folder / name).read_text().split())
+        except (OSError, ValueError):  # The cgroup has no CPU controller, or a quota of "max".
+            continue
+        if quota > 0:
+            cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _limits(peak_will_do: bool = False) -> Iterator[_Limit]:
     if sys.platform == "linux":
         mapped, resident, _, _, _, data, _ = (int(n) * mmap.PAGESIZE for n in (_PROC / "statm").read_text().split())
-    else:  # macOS gives only the peak, in bytes.
+    elif peak_will_do:  # macOS gives the peak, in bytes, at no cost. For the present use it takes another process.
         mapped = resident = data = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    else:
+        mapped = resident = data = 1024 * int(
+            subprocess.check_output(["/bin/ps", "-o", "rss=", "-p", str(os.getpid())])
+        )
     physical = mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES")
     yield _Limit(physical - resident, resident, "on this machine")
     for kind, used, flag in ((resource.RLIMIT_AS, mapped, "-v"), (resource.RLIMIT_DATA, data, "-d")):
         if (allowed := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             yield _Limit(allowed - used, used, f"under `ulimit {flag}`")
-    for folder, version in _cgroups(_PROC):
+    for folder, version in _cgroups(_PROC, "memory"):
         limit_file, usage_file, prefix = _CGROUP_FILES[version]
         try:
             text = (folder / limit_file).read_text().strip()
@@ -84,19 +107,19 @@ def _limits() -> Iterator[_Limit]:
 
 
 @functools.cache
-def _cgroups(proc: Path) -> list[tuple[Path, str]]:
-    """Return the folder and version of this process's memory cgroup and of each one above it: all their limits hold."""
+def _cgroups(proc: Path, controller: str) -> list[tuple[Path, str]]:
+    """Return the folder and version of this process's cgroup and of each one above it, as all their limits hold."""
     if not (proc / "cgroup").exists():
         return []
     paths = {}
     for line in (proc / "cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             paths["cgroup" if controllers else "cgroup2"] = Path(path)
     found = []
     for line in (proc / "mountinfo").read_text(errors="replace").splitlines():
         _, _, _, root, mount, *_, version, _, options = line.split(" ")
-        if version in paths and (version == "cgroup2" or "memory" in options.split(",")):
+        if version in paths and (version == "cgroup2" or controller in options.split(",")):
             # A container may see only its own part of the hierarchy.
             own = paths[version].relative_to(root) if paths[version].is_relative_to(root) else Path()
             found += [(mount / part, version) for part in (own, *own.parents)]

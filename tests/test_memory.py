@@ -1,12 +1,14 @@
 import contextlib
 import mmap
+import os
 import resource
+import sys
 
 import pytest
 
 import marl_envs as me
 from marl_envs import memory
-from marl_envs.memory import require_memory, used_memory
+from marl_envs.memory import require_memory, usable_cores, used_memory
 from tests.scripted import Arena, RowArena
 
 MIB = 2**20
@@ -78,6 +80,36 @@ def test_a_nested_cgroup_counts_all_but_its_cached_files(tmp_path, monkeypatch, 
     require_memory(40 * MIB, "A batch")
     with pytest.raises(MemoryError, match="40.0 MiB of memory free under the container's"):
         require_memory(41 * MIB, "A batch")
+
+
+@pytest.mark.parametrize("limited", ["", "job", "job/step", None])
+@pytest.mark.parametrize("version", [1, 2])
+def test_usable_cores_follow_the_affinity_and_a_quota_at_any_depth(tmp_path, monkeypatch, version, limited):
+    for name in ("", "job", "job/step"):
+        (folder := tmp_path / "mount" / name).mkdir()
+        if version == 1:
+            (folder / "cpu.cfs_quota_us").write_text("250000\n" if name == limited else "-1\n")
+            (folder / "cpu.cfs_period_us").write_text("100000\n")
+        else:
+            (folder / "cpu.max").write_text("250000 100000\n" if name == limited else "max 100000\n")
+    member, kind = ("3:cpu,cpuacct", "cgroup cgroup rw,cpu,cpuacct") if version == 1 else ("0:", "cgroup2 cgroup2 rw")
+    (tmp_path / "cgroup").write_text(f"{member}:/job/step\n5:cpuset:/\n")
+    (tmp_path / "mountinfo").write_text(f"40 36 0:36 / {tmp_path / 'mount'} rw shared:9 - {kind}\n")
+    monkeypatch.setattr(memory, "_PROC", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
+    assert usable_cores() == (8 if limited is None else 3)
+
+
+def test_on_macos_memory_that_was_freed_does_not_count(tmp_path, monkeypatch):
+    whole_machine = resource.struct_rusage([0, 0, mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES"), *[0] * 13])
+    monkeypatch.setattr(resource, "getrusage", lambda who: whole_machine)
+    monkeypatch.setattr(memory, "_PROC", tmp_path)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    require_memory(MIB, "A batch")
+    with mmap.mmap(-1, 100 * MIB, mmap.MAP_PRIVATE) as block:
+        block.write(bytes(100 * MIB))
+        held = used_memory()
+    assert held - used_memory() == pytest.approx(100 * MIB, rel=0.1)
 
 
 def test_more_than_the_machine_has_is_refused():

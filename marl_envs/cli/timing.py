@@ -12,7 +12,7 @@ from marl_envs.cli.targets import Target
 from marl_envs.envs import EnvBase
 from marl_envs.envs.declared import stepper_of
 from marl_envs.envs.loop import RolloutLoop
-from marl_envs.workers.cores import usable_cores
+from marl_envs.workers import usable_cores
 
 _ROUNDS = 5
 _WARM_UP_STEPS = 10

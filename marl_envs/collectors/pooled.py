@@ -44,8 +44,8 @@ from marl_envs.workers.pool import DEFAULT_TIMEOUT
 Factories = Sequence[Callable[[], EnvBase]]
 
 _CONSEQUENCE = (
-    "Its unfinished batch is dropped, and its open episodes stop where its last batch ended. "
-    "The new envs get fresh seeds and trajectory ids."
+    "Its unfinished batch is dropped, and its open episodes end as truncated, on a frame that is marked `lost` and has "
+    "`mask` False. The new envs get fresh seeds and trajectory ids."
 )
 _MOST_RESENDS = 3
 
@@ -96,6 +96,8 @@ class PooledCollector(CollectorBase):
         self._holding: dict[int, PolicyCopy] = dict.fromkeys(range(count), self._copy)
         """The copy of the policy that each worker is known to have been sent."""
         self._delivered, self._episodes, self._losses = [0] * count, [0] * count, [0] * count
+        self._open_episodes: list[Any] = [None] * count
+        """What each worker's last batch left open, for its replacement to end."""
         self._orders: dict[int, int] = {}
         """The number of random steps in the batch that each worker owes."""
         self._frames_ordered = 0
@@ -147,7 +149,7 @@ class PooledCollector(CollectorBase):
         """Drop the open episodes and any batch not yet taken. The next batches start new episodes, with new ids."""
         self._pause()
         self._from_each(lambda index: self._pool.send(index, "reset"))
-        self._midway, self._ready = False, None
+        self._midway, self._ready, self._open_episodes = False, None, [None] * self.num_workers
 
     def state_dict(self, exact: bool = True) -> State:
         """Return all that is needed to go on bit for bit: each worker's state, and the policy's weights.
@@ -208,9 +210,9 @@ class PooledCollector(CollectorBase):
         if self._job is None and self._ready is None:
             self._interaction = interaction_type()
             self._job = BackgroundJob(self._fetch_from_all if self._sync else self._fetch_from_first)
-        if self._job is not None:
-            self._job.wait()
-            error, self._job = self._job.error, None
+        if (job := self._job) is not None:  # A signal handler that saves may clear `_job` during the wait.
+            job.wait()
+            error, self._job = job.error, None
             if error is not None:
                 raise error
 
@@ -295,6 +297,7 @@ class PooledCollector(CollectorBase):
 
     def _note_delivery(self, index: int, batch: WorkerBatch) -> None:
         self._delivered[index], self._episodes[index] = batch.number + 1, batch.episodes
+        self._open_episodes[index] = batch.open_episodes
         self._resends.pop(index, None)
         self._orders.pop(index, None)
 
@@ -332,6 +335,8 @@ class PooledCollector(CollectorBase):
             episodes=self._episodes[index],
             settings=[calls[index] for calls in self._settings.values()],
             shares_memory=self._shares_memory,
+            restart=self._restart,
+            lost_episodes=self._open_episodes[index],
             **self._options[index],
         )
 
@@ -345,6 +350,7 @@ class PooledCollector(CollectorBase):
         """Refuse workers whose batches would not fit together, part their streams, and return the envs in each."""
         reports: list[EnvReport] = self._pool.call("describe")
         require_same_specs([report.specs for report in reports], "worker")
+        self._added = reports[0].added
         seeds = separated_seeds([report.seed for report in reports])
         for index, seed in seeds.items():
             self._pool.send(index, "tell_env", functools.partial(seed_copy, seed=seed))
@@ -380,7 +386,7 @@ class PooledCollector(CollectorBase):
             "frames": self.frames,
             "seed": self._seed,
             "losses": self._losses,
-            "assembly": self._stacker.state_dict(),
+            "assembly": self._stacker.state_dict(left_out=self._added),  # So that it loads without `restart` too.
         }
 
     def _restore(self, state: State) -> None:
@@ -398,8 +404,9 @@ class PooledCollector(CollectorBase):
         self._note_loaded()
 
     def _note_loaded(self) -> None:
-        """Learn what a load has given the workers: their statistics, and the settings that a replacement needs."""
+        """Learn what a load has given the workers: their statistics, and what a replacement needs."""
         if self._restart:
+            self._open_episodes = self._from_each(lambda index: self._pool.send(index, "open_episodes"))
             saved = self._settings_of_envs()
             self._settings.pop("loaded", None)
             self._settings["loaded"] = [methodcaller("load_settings", [own]) for own in saved]

@@ -1,8 +1,11 @@
 """A Ray actor in the place of a worker process: the same messages, over another transport."""
 
 import contextlib
+import json
 import sys
+import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -12,43 +15,70 @@ from typing import Any
 import ray
 import torch
 
-from marl_envs.workers import WorkerError, progress
+from marl_envs.collectors.ray_private import store_delete, store_get, store_put
+from marl_envs.workers import WorkerError
 from marl_envs.workers.channel import Kind, Message, socket_pair
-from marl_envs.workers.serve import Server
+from marl_envs.workers.serve import BEATS, Server, report_to
+from marl_envs.workers.signals import ignore_job_signals
 from marl_envs.workers.worker import Worker
 
-_PROBE_PATIENCE = 2.0
+_PUBLISH_EVERY = 1.0
+
+
+class _Status(list[int]):
+    """An actor's progress and heartbeats, which it publishes in the cluster's store for the parent to read.
+
+    A step may hold the GIL, so a heartbeat is published by the thread that steps. Another thread publishes what has
+    changed since, so that an error can name the env that hangs.
+    """
+
+    def __init__(self, key: str) -> None:
+        super().__init__([-1, 0])
+        self.serial, self._key, self._due, self._published = 0, key, 0.0, ""
+        threading.Thread(target=self._keep_publishing, daemon=True).start()
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(index, value)
+        if index == BEATS and value and (value == 1 or time.monotonic() >= self._due):
+            self._due = time.monotonic() + _PUBLISH_EVERY
+            self._publish()
+
+    def _publish(self) -> None:
+        if (text := json.dumps([self.serial, self])) != self._published:
+            self._published = text
+            store_put(self._key, text)
+
+    def _keep_publishing(self) -> None:
+        while True:
+            time.sleep(_PUBLISH_EVERY)
+            self._publish()
 
 
 class Actor:
-    """The far end. It serves as a worker process does, and returns what that would have sent."""
+    """The far end. It serves in its main thread as a worker process does, and returns what that would have sent."""
 
-    def __init__(self) -> None:
-        self._server = Server(self)  # type: ignore[arg-type]
+    def __init__(self, key: str) -> None:
+        ignore_job_signals()
+        self._server, self._status = Server(self), _Status(key)  # type: ignore[arg-type]
         self._sent: list[Message] = []
-        self._serial = 0
+        report_to(self._status)
 
     def answer(self, request: Message) -> list[Message]:
-        self._sent = []
-        if request.serial > self._serial:  # Ray does not promise order to an actor with two threads.
-            self._serial = request.serial
-            self._server.answer(request)
+        self._sent, self._status.serial = [], request.serial
+        self._server.answer(request)
         return self._sent
 
     def send(self, kind: Kind, serial: int, payload: bytes = b"", descriptors: Sequence[int] = ()) -> None:
         self._sent.append(Message(kind, serial, payload, ()))
 
-    @ray.method(concurrency_group="status")
-    def status(self) -> list[int]:
-        return list(progress())
-
 
 class ActorWorker(Worker):
     """The parent's view of one actor."""
 
-    def __init__(self, name: str, actor: Any) -> None:
-        self._link = _Link(actor)
-        self._probed_at = time.monotonic()
+    _beat_lag = _PUBLISH_EVERY
+
+    def __init__(self, name: str, actor_class: Any) -> None:
+        self._link = _Link(actor_class)
         super().__init__(name, "ray")
 
     def ask(self, *args: Any, **kwargs: Any) -> None:
@@ -56,10 +86,9 @@ class ActorWorker(Worker):
         super().ask(*args, **kwargs)
 
     def check(self, now: float) -> None:
-        """With no memory in common, the heartbeat has to be asked for."""
-        if now >= min(self.deadline, max(self._probed_at, self.asked_at or now) + self._step_timeout / 4):
-            self._status = self._link.status() or self._status
-            self._probed_at = now = time.monotonic()
+        """With no memory in common, the heartbeat has to be fetched."""
+        if self._silence >= self._step_timeout / 4:
+            self._status = self._link.status(self._serial) or self._status
         super().check(now)
 
     def _connect(self, start_method: str) -> None:
@@ -98,9 +127,10 @@ class _Link:
 
     patience: float | None = None
 
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
-        self.pid = repr(actor)  # How the warning of a restart names it; this holds the id that Ray's logs use.
+    def __init__(self, actor_class: Any) -> None:
+        self._key = f"marl_envs-{uuid.uuid4().hex}"
+        self._actor = actor_class.remote(self._key)
+        self.pid = repr(self._actor)  # How the warning of a restart names it; this holds the id that Ray's logs use.
         self.socket, self._bell = socket_pair()
         self._inbox: deque[Message | BaseException] = deque()
         self._awaited: set[Future[list[Message]]] = set()
@@ -119,9 +149,11 @@ class _Link:
             raise ConnectionResetError(" ".join(str(message).split()))
         return message
 
-    def status(self) -> list[int] | None:
-        with contextlib.suppress(Exception):  # A loss shows in the answer that is awaited, and silence in the deadline.
-            return list(ray.get(self._live_actor().status.remote(), timeout=_PROBE_PATIENCE))
+    def status(self, serial: int) -> Any:
+        """Return what the actor has published while it worked on request `serial`, if anything."""
+        with contextlib.suppress(Exception):  # A loss shows in the answer that is awaited, and silence in the timeout.
+            published_for, status = json.loads(store_get(self._key))
+            return status if published_for == serial else None
         return None
 
     def poll(self) -> int | None:
@@ -130,6 +162,7 @@ class _Link:
     def kill(self) -> None:
         with contextlib.suppress(Exception):  # It has gone with its cluster.
             ray.kill(self._live_actor())
+            store_delete(self._key)
         self._actor = None
 
     def close(self) -> None:

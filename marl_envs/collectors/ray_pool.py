@@ -1,15 +1,18 @@
 """A `WorkerPool` whose workers are Ray actors. Importing this module imports Ray."""
 
+import contextlib
+import signal
+import threading
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import ray
 
 from marl_envs import rng
 from marl_envs.collectors.ray_actor import Actor, ActorWorker
-from marl_envs.collectors.ray_private import cluster_to_join, loopback_only
+from marl_envs.collectors.ray_private import LocalCluster, cluster_to_join
 from marl_envs.workers import WorkerPool
 from marl_envs.workers.pool import START_TIMEOUT
 from marl_envs.workers.worker import Worker
@@ -23,11 +26,11 @@ class RayPool(WorkerPool):
     ) -> None:
         # The pool replaces a lost actor itself: one that Ray restarted would play its first batches again.
         self._options = {"scheduling_strategy": "SPREAD", **remote_options, "max_restarts": 0}
-        self._actor_class = ray.remote(concurrency_groups={"status": 1})(Actor)
+        self._actor_class = ray.remote(Actor)
         self._actor_class.options(**self._options)  # Refuses a bad option before any cluster starts.
-        with rng.forked():  # Ray draws its ports from them.
-            _connection.open(self)
         try:
+            with rng.forked():  # Ray draws its ports from them.
+                _connection.open(self)
             self._cpus = 0 if _connection.is_private else 1
             _warn_if_too_small(len(builders) * self._options.get("num_cpus", self._cpus))
             super().__init__(builders, timeout=timeout)
@@ -46,7 +49,7 @@ class RayPool(WorkerPool):
     def _start_worker(self, name: str) -> Worker:
         if not ray.is_initialized():
             raise RuntimeError(f"{name} cannot be started: Ray has been shut down. Close the collector first.")
-        return ActorWorker(name, self._actor_class.options(**{"num_cpus": self._cpus, **self._options}).remote())
+        return ActorWorker(name, self._actor_class.options(**{"num_cpus": self._cpus, **self._options}))
 
 
 class _Connection:
@@ -55,32 +58,44 @@ class _Connection:
     def __init__(self) -> None:
         self._users: weakref.WeakSet[RayPool] = weakref.WeakSet()
         self._made: tuple[str, str] | None = None
-        self._started_cluster = False
+        self._cluster: WorkerPool | None = None
 
     @property
     def is_private(self) -> bool:
         """Whether the cluster is one that was started here, and so has no other work to ration CPUs with."""
-        return self._started_cluster and self._made == _job()
+        return self._cluster is not None and self._made == _job()
 
     def open(self, pool: RayPool) -> None:
         if not ray.is_initialized():
-            self._started_cluster = cluster_to_join() is None
-            if self._started_cluster:
-                with loopback_only():
-                    ray.init("local", include_dashboard=False)
-            else:
-                ray.init()
+            self._cluster = None if cluster_to_join() else self._cluster or WorkerPool([LocalCluster])
+            with _sigterm_handler_kept():
+                ray.init(self._cluster.call("loopback_address")[0] if self._cluster else None)
             self._users, self._made = weakref.WeakSet(), _job()
         self._users.add(pool)
 
     def release(self, pool: RayPool) -> None:
         self._users.discard(pool)
-        if not self._users and self._made is not None and self._made == _job():
-            self._made = None
-            ray.shutdown()
+        if not self._users:
+            if self._made is not None and self._made == _job():
+                with _sigterm_handler_kept():
+                    ray.shutdown()
+            if self._cluster is not None:
+                self._cluster.close()
+            self._made = self._cluster = None
 
 
 _connection = _Connection()
+
+
+@contextlib.contextmanager
+def _sigterm_handler_kept() -> Iterator[None]:
+    """Ray replaces the script's handler when it connects, and removes it when it disconnects."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _job() -> tuple[str, str] | None:

@@ -1,13 +1,16 @@
-"""The only use of Ray's private API: Ray has no public way to keep a local cluster off the network."""
+"""The only use of Ray's private API, for what it has no public way to do: above all, to stay off the network."""
 
-import contextlib
 import os
-from collections.abc import Iterator
-from unittest import mock
+from typing import Any
 
-from ray._private import node, ray_constants, services
+from ray._private import node, parameter, services
+from ray.experimental.internal_kv import _internal_kv_del as store_delete
+from ray.experimental.internal_kv import _internal_kv_get as store_get
+from ray.experimental.internal_kv import _internal_kv_put as store_put
 
-_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+from marl_envs.workers.signals import job_signals_blocked
+
+__all__ = ["LocalCluster", "cluster_to_join", "store_delete", "store_get", "store_put"]
 
 
 def cluster_to_join() -> str | None:
@@ -16,21 +19,22 @@ def cluster_to_join() -> str | None:
     return None if address == "local" else address
 
 
-@contextlib.contextmanager
-def loopback_only() -> Iterator[None]:
-    """Let the nodes that start in this block listen on loopback alone, and ask nothing of any other host.
+class LocalCluster(node.Node):
+    """A cluster of one node that listens on loopback alone, and does not end on the job's signals.
 
-    Left to itself Ray listens, with no password, on the address that faces the internet. Its API server starts even
-    with the dashboard and usage reports off, and then queries three clouds' metadata services.
+    The one that `ray.init()` starts listens, with no password, on the address that faces the internet. Build this in a
+    worker process, with which all of Ray's processes are then killed.
     """
-    before = {name: os.environ.get(name) for name in _ENVIRONMENT}
-    os.environ.update(_ENVIRONMENT)
-    try:
-        with (
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            mock.patch.object(node.Node, "start_api_server"),
-        ):
-            yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+
+    def __init__(self) -> None:
+        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+        options = parameter.RayParams(node_ip_address="127.0.0.1", include_dashboard=False)
+        with job_signals_blocked():
+            super().__init__(options, head=True, shutdown_at_exit=False)
+
+    def loopback_address(self) -> str:
+        """Return the address for `ray.init`, which would replace a plain 127.0.0.1 with the one on the network."""
+        return f"[::ffff:127.0.0.1]:{self.gcs_address.rpartition(':')[2]}"
+
+    def start_api_server(self, **options: Any) -> None:
+        """Start none: even with the dashboard and usage reports off, it queries three clouds' metadata services."""

@@ -8,14 +8,12 @@ import torch
 from tensordict import TensorDict
 
 from marl_envs.collectors.episodes import Frames, padded
-from marl_envs.collectors.worker_collector import WorkerBatch
+from marl_envs.collectors.worker_collector import TRAJ_IDS, WorkerBatch
 from marl_envs.envs.buffer import nest_in_time
 from marl_envs.envs.info import wider_dtype
 from marl_envs.leaves import Form, Key, Leaves, Nodes, public_key
 from marl_envs.memory import require_memory
 from marl_envs.saving import State
-
-_IDS = ("collector", "traj_ids")
 
 
 class BatchStacker:
@@ -31,12 +29,12 @@ class BatchStacker:
         """Return a batch from each worker as `[workers, *B, T]`."""
         leaves = self._copied(dict(enumerate(batches)))
         nodes = {key: torch.Size((len(batches), *size)) for key, size in self._nodes.items()}
-        return nest_in_time(leaves, nodes, leaves[_IDS].shape[-1], self.device)
+        return nest_in_time(leaves, nodes, leaves[TRAJ_IDS].shape[-1], self.device)
 
     def alone(self, index: int, batch: WorkerBatch) -> TensorDict:
         """Return worker `index`'s batch as `[*B, T]`."""
         leaves = {key: value[0] for key, value in self._copied({index: batch}).items()}
-        return nest_in_time(leaves, self._nodes, leaves[_IDS].shape[-1], self.device)
+        return nest_in_time(leaves, self._nodes, leaves[TRAJ_IDS].shape[-1], self.device)
 
     def episodes(self, batches: Mapping[int, WorkerBatch], pad_to: int | None) -> TensorDict:
         """Return the whole episodes of these workers as `[episodes, longest]`, taking one from each in turn."""
@@ -44,12 +42,13 @@ class BatchStacker:
         for turn, (index, batch) in enumerate(batches.items()):
             self._learn(index, batch)
             rows, times = cast("tuple[np.ndarray, np.ndarray]", batch.places)
-            leaves = batch.leaves | {_IDS: batch.leaves[_IDS] * self.num_workers + index}
+            leaves = batch.leaves | {TRAJ_IDS: batch.leaves[TRAJ_IDS] * self.num_workers + index}
             pieces.append(Frames(leaves, rows * len(batches) + turn, times))
         return padded(pieces, self._forms, self._nodes, pad_to, self.device)
 
-    def state_dict(self) -> State:
-        return {"forms": {key: tuple(form) for key, form in self._forms.items()}, "nodes": self._nodes}
+    def state_dict(self, left_out: Sequence[Key]) -> State:
+        forms = {key: tuple(form) for key, form in self._forms.items() if key[key[0] == "next" :] not in left_out}
+        return {"forms": forms, "nodes": self._nodes}
 
     def load_state_dict(self, state: State) -> None:
         self._forms, self._nodes = {key: Form(*form) for key, form in state["forms"].items()}, state["nodes"]
@@ -57,7 +56,7 @@ class BatchStacker:
     def _copied(self, batches: Mapping[int, WorkerBatch]) -> Leaves:
         for index, batch in batches.items():
             self._learn(index, batch)
-        ndim, length = len(self._nodes[()]), batch.leaves[_IDS].shape[-1]
+        ndim, length = len(self._nodes[()]), batch.leaves[TRAJ_IDS].shape[-1]
         size = len(batches) * length * sum(shape.numel() * dtype.itemsize for shape, dtype in self._forms.values())
         require_memory(size, f"A batch from {len(batches)} workers", self.device)
         leaves: Leaves = {}
@@ -66,7 +65,7 @@ class BatchStacker:
             for row, batch in zip(rows, batches.values(), strict=True):
                 row.copy_(batch.leaves[key]) if key in batch.leaves else row.zero_()
             leaves[key] = rows
-        for ids, index in zip(leaves[_IDS], batches, strict=True):
+        for ids, index in zip(leaves[TRAJ_IDS], batches, strict=True):
             ids.mul_(self.num_workers).add_(index)
         return leaves
 

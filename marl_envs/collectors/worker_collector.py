@@ -1,10 +1,11 @@
 """The collector inside a worker, be that a process or a Ray actor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
 from marl_envs import rng
@@ -14,14 +15,20 @@ from marl_envs.collectors.episodes import frame_forms, joined_frames
 from marl_envs.collectors.policy_copy import PolicyCopy, UnsentWeights, WorkerPolicyState
 from marl_envs.envs import EnvBase
 from marl_envs.envs.checkpoint import opened
+from marl_envs.envs.flat_specs import LOST
 from marl_envs.envs.loop import RolloutLoop
 from marl_envs.envs.stepper import Call
-from marl_envs.leaves import Leaves, Nodes
+from marl_envs.envs.transition import ROOT_MASK
+from marl_envs.leaves import CPU, Key, Leaves, Nodes
 from marl_envs.moments import Shares, Statistics
 from marl_envs.runners.copies import built
+from marl_envs.runners.lost import added_observations, lost_step, usual_value
 from marl_envs.saving import State
 from marl_envs.specs import EnvSpecs
+from marl_envs.transfer import moved
 from marl_envs.workers import SharedTensors, heartbeat, progress
+
+TRAJ_IDS: Key = ("collector", "traj_ids")
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class WorkerBatch:
     statistics: Shares
     places: tuple[np.ndarray, np.ndarray] | None
     """Of whole episodes: each frame's episode, and its place in that."""
+    open_episodes: dict[Key, Any] | None
 
     @property
     def leaves(self) -> Leaves:
@@ -50,6 +58,8 @@ class EnvReport(NamedTuple):
     specs: EnvSpecs
     seed: int | None
     """What its factory gave it, or its copies, without asking for twins."""
+    added: list[Key]
+    """The keys that `restart` adds to each side of a step."""
 
 
 class WorkerCollector(Collector):
@@ -61,6 +71,8 @@ class WorkerCollector(Collector):
         episodes: how many trajectory ids have been used by the workers that this one replaces.
         settings: what those were told about their envs, in order.
         shares_memory: whether the parent is on this machine.
+        restart: whether a lost worker is replaced, so that batches need the keys that mark a lost step.
+        lost_episodes: the `open_episodes()` of the worker that this one replaces. Its first frame ends them.
     """
 
     _policy_state: WorkerPolicyState
@@ -77,6 +89,8 @@ class WorkerCollector(Collector):
         episodes: int,
         settings: Sequence[Call],
         shares_memory: bool,
+        restart: bool,
+        lost_episodes: dict[Key, Any] | None,
         **options: Any,
     ) -> None:
         def fitting_env() -> EnvBase:
@@ -103,6 +117,9 @@ class WorkerCollector(Collector):
         self._stream, self._episodes = rng.IsolatedRng(seed), episodes
         self._shares_memory, self._slot = shares_memory, progress()
         self._last_batch: WorkerBatch | None = None
+        self._restart, self._lost_episodes = restart and size.episodes is None, lost_episodes
+        adds = self._restart and not self._stepper.traits.can_lose_steps
+        self._added = added_observations(self._stepper.specs) if adds else {}
         self._policy_state, self._generators = WorkerPolicyState(), dict[str, Any]()
         self._receive(policy)
         self._keys_known = self.policy is None
@@ -110,7 +127,7 @@ class WorkerCollector(Collector):
         self._stepper.layers()[-1].report_progress(self._slot)
 
     def describe(self) -> EnvReport:
-        return EnvReport(self.env.specs.to("cpu"), self._stepper.given_seed())
+        return EnvReport(self.env.specs.to("cpu"), self._stepper.given_seed(), list(self._added))
 
     def tell_env(self, call: Call) -> Any:
         return call(self._stepper)
@@ -139,12 +156,26 @@ class WorkerCollector(Collector):
                 leaves, nodes, places = self._play(random_steps, episodes)
         except UnsentWeights as unsent:
             return unsent
-        self._last_batch = WorkerBatch(number, self._packed(leaves, last), nodes, self._episodes, self.shares(), places)
+        content = self._packed(self._marked(leaves), last)
+        self._lost_episodes = None
+        self._last_batch = WorkerBatch(
+            number, content, nodes, self._episodes, self.shares(), places, self.open_episodes()
+        )
         return self._last_batch
 
     def reset(self) -> None:
         super().reset()
-        self._last_batch = None
+        self._last_batch = self._lost_episodes = None
+
+    def open_episodes(self) -> dict[Key, Any] | None:
+        """Return what the next step starts from, and its trajectory ids, if a replacement would have to end them."""
+        if self._loop is None or not self._restart or self.reset_at_each_iter:
+            return self._lost_episodes
+        current = moved(self._stepper.state.current, CPU) | {TRAJ_IDS: torch.from_numpy(self._ids)}
+        # Arrays are pickled many times faster than tensors.
+        return {
+            key: v.clone() if v.dtype == torch.bfloat16 else v.numpy(force=True).copy() for key, v in current.items()
+        }
 
     def shares(self) -> Shares:
         return self._stepper.statistics()
@@ -152,7 +183,7 @@ class WorkerCollector(Collector):
     def save(self, policy: PolicyCopy | None, statistics: Statistics) -> State:
         self._receive(policy)
         self._take_statistics(statistics)
-        return self.state_dict()
+        return self.state_dict() | ({"lost_episodes": _tensors(self._lost_episodes)} if self._lost_episodes else {})
 
     def save_progress(self, statistics: Statistics) -> State:
         self._take_statistics(statistics)
@@ -165,6 +196,7 @@ class WorkerCollector(Collector):
     def load(self, policy: PolicyCopy, state: State) -> None:
         self._receive(policy)
         self.load_state_dict(state)
+        self._lost_episodes = state.get("lost_episodes") if self._restart else None
 
     def load_progress(self, envs: list[State], seed: int, episodes: int) -> None:
         """Take the statistics and settings of the saved `envs`, and start new episodes on the streams of `seed`."""
@@ -182,6 +214,35 @@ class WorkerCollector(Collector):
         pieces = self._collect_episodes(episodes, random_steps > 0) if episodes else []
         leaves, rows, times = joined_frames(pieces, frame_forms(self._buffer.forms, self._ids.ndim))
         return leaves, self._nodes or self._new_loop().nodes, (rows, times)
+
+    def _start(self, warming_up: bool) -> RolloutLoop:
+        loop, stepper = super()._start(warming_up), self._stepper
+        if self._lost_episodes is not None:
+            old = moved(_tensors(self._lost_episodes), stepper.specs.device)
+            now, after = lost_step(stepper.specs, {key: old.get(key, v) for key, v in stepper.state.current.items()})
+            self._buffer.begin()
+            self._buffer.write_now(0, now | stepper.random_inputs(stepper.state.current | now))
+            self._buffer.write_next(0, after)
+            for name, value in (
+                ("traj_ids", old[TRAJ_IDS].cpu()),
+                ("random", True),
+                ("policy_version", self.policy_version),
+            ):
+                self._notes[name][..., 0] = value
+            self._time = 1
+        return loop
+
+    def _marked(self, leaves: Leaves) -> Leaves:
+        """Add the keys that mark a lost step to a batch, and mark its first frame if that is one."""
+        time = self._ids.ndim
+        for key, spec in self._added.items():
+            usual = usual_value(key, spec).unsqueeze(time).repeat_interleave(self._buffer.length, time)
+            leaves |= {key: usual, ("next", *key): usual.clone()}
+        if self._lost_episodes is not None:
+            leaves["next", *LOST].select(time, 0).fill_(True)
+            if ROOT_MASK in leaves and leaves[ROOT_MASK].shape == leaves[TRAJ_IDS].shape:
+                leaves[ROOT_MASK].select(time, 0).fill_(False)
+        return leaves
 
     def _take_statistics(self, statistics: Statistics) -> None:
         if statistics:
@@ -219,3 +280,7 @@ class WorkerCollector(Collector):
         heartbeat()
         self._slot[0] = -1  # The policy acts first, and its faults are no env's.
         super()._play_step(loop, random)
+
+
+def _tensors(arrays: Mapping[Key, Any]) -> Leaves:
+    return {key: torch.as_tensor(value) for key, value in arrays.items()}

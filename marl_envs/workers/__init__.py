@@ -4,7 +4,7 @@ Nothing here knows about envs. `WorkerPool` is the way in. Inside a worker, `pro
 where the work has got to. Only the two errors are public, through `marl_envs`.
 """
 
-from marl_envs.workers.cores import usable_cores
+from marl_envs.memory import usable_cores
 from marl_envs.workers.errors import WorkerError, WorkerTimeoutError
 from marl_envs.workers.launch import start_methods
 from marl_envs.workers.memory import SharedTensors

@@ -7,12 +7,14 @@ import select
 import socket
 import struct
 import weakref
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 _HEADER = struct.Struct("<4sBBQQ")  # Magic, kind, descriptors, serial number, payload size.
 _MAGIC = b"marl"
 _AT_ONCE = 1024
+# A time limit is waited out in this many slices. A job that is suspended, however long, uses up only one of them.
+SLICES = 10
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -39,7 +41,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        self.patience: float | None = None  # Seconds for which a long message may stall half way.
+        self.patience: float | None = None  # A long message may stall half way for `SLICES` times this many seconds.
         self._torn = False
 
     def send(self, kind: Kind, serial: int, payload: bytes = b"", descriptors: Sequence[int] = ()) -> None:
@@ -50,10 +52,10 @@ class Channel:
             return
         self._torn = True
         self.socket.settimeout(self.patience)
-        self.socket.sendall(header, _NO_SIGPIPE)
+        self._write(header)
         if descriptors:
-            socket.send_fds(self.socket, [b"\0"], descriptors)
-        self.socket.sendall(payload, _NO_SIGPIPE)
+            _patiently(socket.send_fds, self.socket, [b"\0"], descriptors)
+        self._write(payload)
         self.socket.settimeout(None)
         self._torn = False
 
@@ -69,7 +71,7 @@ class Channel:
         self._check_whole()
         self._torn = True
         self.socket.settimeout(self.patience)
-        descriptors = socket.recv_fds(self.socket, 1, count)[1] if count else []
+        descriptors = _patiently(socket.recv_fds, self.socket, 1, count)[1] if count else []
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         payload = self._read(size)
@@ -77,11 +79,16 @@ class Channel:
         self._torn = False
         return Message(kind, serial, payload, descriptors)
 
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[_patiently(self.socket.send, rest, _NO_SIGPIPE) :]
+
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)
         rest = memoryview(data)
         while rest:
-            count = self.socket.recv_into(rest)
+            count = _patiently(self.socket.recv_into, rest)
             if not count:
                 raise ConnectionResetError("the other end has closed")
             rest = rest[count:]
@@ -90,6 +97,13 @@ class Channel:
     def _check_whole(self) -> None:
         if self._torn:
             raise ConnectionAbortedError("an interrupt cut a message in half")
+
+
+def _patiently(call: Callable[..., Any], *arguments: Any) -> Any:
+    for _ in range(SLICES - 1):
+        with contextlib.suppress(TimeoutError):
+            return call(*arguments)
+    return call(*arguments)
 
 
 def readable(sockets: Sequence[socket.socket], seconds: float) -> list[int]:

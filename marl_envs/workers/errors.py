@@ -86,8 +86,9 @@ class PackedWarning:
     module: str | None
 
     @classmethod
-    def pack(cls, message: Any, category: type, filename: str, line: int, codec: Codec) -> "PackedWarning":
-        return cls(_text(message), _dump(category, codec), filename, line, _module_of(filename))
+    def pack(cls, caught: warnings.WarningMessage, codec: Codec) -> "PackedWarning":
+        filename = caught.filename
+        return cls(_text(caught.message), _dump(caught.category, codec), filename, caught.lineno, _module_of(filename))
 
     def emit(self, codec: Codec) -> None:
         category = _load(self.category, codec, UserWarning)

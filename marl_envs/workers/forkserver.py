@@ -1,7 +1,7 @@
 """A process that has imported torch and done nothing with it, from which workers are forked in milliseconds.
 
-It is started on first use and ends with its parent. multiprocessing's own would import the user's script into every
-worker, and what it preloads is a setting of the whole program.
+It is started on first use, with the job's signals blocked, and ends with its parent. multiprocessing's own would import
+the user's script into every worker, and what it preloads is a setting of the whole program.
 """
 
 import contextlib
@@ -110,7 +110,6 @@ def main(descriptor: int) -> NoReturn:
     waker.setblocking(False)
     signal.set_wakeup_fd(waker.fileno())
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.signal(signal.SIGINT, lambda *_: None)
     importlib.import_module("marl_envs._api")  # The package itself loads lazily.
     gc.freeze()  # The workers' collections would otherwise walk, and so copy, every page of the imports.
     workers: dict[int, socket.socket] = {}

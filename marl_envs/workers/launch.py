@@ -10,6 +10,7 @@ from marl_envs.workers import serve
 from marl_envs.workers.forkserver import ServedProcess
 from marl_envs.workers.interpreter import run_main
 from marl_envs.workers.lifeline import kill_group
+from marl_envs.workers.signals import job_signals_blocked
 
 
 class Process(Protocol):
@@ -33,9 +34,8 @@ def start_methods() -> list[str]:
 
 def launch(method: str, connection: socket.socket, lifeline: socket.socket) -> Process:
     """Start a process that runs `serve.main` on the two sockets."""
-    if method == "forkserver":
-        return ServedProcess(connection, lifeline)
-    return _Spawned(connection, lifeline) if method == "spawn" else _Forked(connection, lifeline)
+    with job_signals_blocked():  # Until the worker is ready to ignore them.
+        return {"forkserver": ServedProcess, "spawn": _Spawned, "fork": _Forked}[method](connection, lifeline)
 
 
 class _Spawned:

@@ -9,6 +9,7 @@ import sys
 import threading
 
 from marl_envs.workers.channel import readable
+from marl_envs.workers.signals import JOB_SIGNALS
 
 
 def hold(lifeline: socket.socket) -> None:
@@ -26,7 +27,8 @@ def hold(lifeline: socket.socket) -> None:
     try:
         _kill_by_kernel(lifeline)
     except (AttributeError, OSError):
-        subprocess.Popen(["/bin/sh", "-c", "read line; kill -s KILL 0"], stdin=lifeline.fileno())
+        script = f"trap '' {' '.join(str(int(number)) for number in JOB_SIGNALS)}; read line; kill -s KILL 0"
+        subprocess.Popen(["/bin/sh", "-c", script], stdin=lifeline.fileno())
     if readable([lifeline], 0):
         kill_group(os.getpid())
 

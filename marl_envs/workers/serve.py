@@ -9,7 +9,6 @@ import sys
 import threading
 import traceback
 import warnings
-from collections import deque
 from collections.abc import Iterator, MutableSequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -22,9 +21,16 @@ from marl_envs.workers.channel import Channel, Kind, Message, private
 from marl_envs.workers.errors import PackedException, PackedWarning
 from marl_envs.workers.memory import SharedTensors
 from marl_envs.workers.pickling import Codec
+from marl_envs.workers.signals import ignore_job_signals
 
 ENV, BEATS = 0, 1
 _status: Any = [-1, 0]
+
+
+def report_to(status: Any) -> None:
+    """Make `progress` and `heartbeat` write to `status`, a pair of numbers that the parent can read."""
+    global _status
+    _status = status
 
 
 def progress() -> MutableSequence[int]:
@@ -76,8 +82,7 @@ class Surroundings:
     dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
     def enter(self) -> None:
-        global _status
-        _status = self.status.tensors["status"].numpy().data
+        report_to(self.status.tensors["status"].numpy().data)
         os.chdir(self.directory)
         os.environ.clear()
         os.environ.update(self.environment)
@@ -119,13 +124,12 @@ def flush_output() -> None:
 
 
 def _detach() -> None:
-    """Drop the parent's signal handlers and input, and leave Ctrl-C to it."""
+    """Drop the parent's signal handlers and input, and leave the job's signals to it."""
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
-        # Python does not see a handler that was set in C, as pygame's for SIGTERM is.
-        if number == signal.SIGTERM or callable(signal.getsignal(number)):
+        if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, lambda *_: None)  # Unlike SIG_IGN, not handed on to programs that an env runs.
+    ignore_job_signals()
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     with contextlib.suppress(AttributeError, OSError, ValueError):
@@ -141,11 +145,10 @@ class Server:
         self.channel = channel
         self.codec = Codec()
         self.target: Any = None
-        self.warnings: deque[PackedWarning] = deque()
         # The parent's filters decide; ours only keep a warning in a loop from being sent on every step.
+        self.warnings = warnings.catch_warnings(record=True).__enter__()
         warnings.resetwarnings()
         warnings.simplefilter("default")
-        warnings.showwarning = self._keep_warning
 
     def run(self) -> None:
         while True:
@@ -167,7 +170,8 @@ class Server:
         except BaseException as error:
             kind, payload = Kind.EXCEPTION, self.codec.dumps(PackedException.pack(error, self.codec))[0]
         while self.warnings:
-            self.channel.send(Kind.WARNING, request.serial, self.codec.dumps(self.warnings.popleft())[0])
+            warning = PackedWarning.pack(self.warnings.pop(0), self.codec)
+            self.channel.send(Kind.WARNING, request.serial, self.codec.dumps(warning)[0])
         if request.kind == Kind.CLOSE:
             flush_output()
         self.channel.send(kind, request.serial, payload, descriptors)
@@ -195,8 +199,3 @@ class Server:
             raise TypeError(
                 f"The answer cannot be pickled, so it cannot leave its worker process: {error}. Ask for plain data."
             ) from error
-
-    def _keep_warning(
-        self, message: Any, category: type[Warning], filename: str, lineno: int, file: Any = None, line: Any = None
-    ) -> None:
-        self.warnings.append(PackedWarning.pack(message, category, filename, lineno, self.codec))

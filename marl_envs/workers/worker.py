@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from marl_envs.workers.channel import Channel, Kind, Message, readable, socket_pair
+from marl_envs.workers.channel import SLICES, Channel, Kind, Message, readable, socket_pair
 from marl_envs.workers.errors import PackedWarning, WorkerError, WorkerTimeoutError
 from marl_envs.workers.launch import launch
 from marl_envs.workers.memory import SharedTensors
@@ -24,6 +24,9 @@ _LOOK_EVERY = 0.25
 class Worker:
     """One process, with one request at a time. `name` is how errors call it: "Worker 1 (envs 4 to 7)"."""
 
+    _beat_lag = 0.0
+    """The seconds for which a heartbeat may go unreported."""
+
     def __init__(self, name: str, start_method: str) -> None:
         self.name = name
         self.codec = Codec()
@@ -32,7 +35,8 @@ class Worker:
         self.fault: WorkerError | None = None
         self.warnings: list[PackedWarning] = []
         self._serial = 0
-        self._timeout = self._step_timeout = self._first_timeout = self.deadline = math.inf
+        self.timeout = self._step_timeout = self._first_timeout = math.inf
+        self._silence = self._checked_at = 0.0
         self._beats = 0
         self._stopped = False
         self._connect(start_method)
@@ -73,7 +77,7 @@ class Worker:
                 f"{self.name} cannot be sent its factory, which holds something that cannot be pickled: {error}. "
                 "Create that inside the factory."
             ) from error
-        payload, own = self.codec.dumps((self._surroundings(), RegisteredGames.of_this_process(self.codec), pickled))
+        payload, own = self.codec.dumps((self._surroundings(), RegisteredGames(self.codec), pickled))
         self.ask(Kind.BUILD, timeout, payload, own + descriptors)
 
     def ask(
@@ -86,10 +90,9 @@ class Worker:
         self._serial += 1
         self.asked_at, self.answer = time.monotonic(), None
         self._step_timeout, self._first_timeout, self._beats = timeout, max(timeout, at_least), 0
-        self._timeout = timeout = self._first_timeout
-        self.deadline = self.asked_at + timeout
+        self.timeout, self._silence, self._checked_at = self._first_timeout, 0.0, self.asked_at
         if self.fault is None:
-            self.channel.patience = None if timeout == math.inf else timeout
+            self.channel.patience = None if self.timeout == math.inf else self.timeout / SLICES
             try:
                 self.channel.send(kind, self._serial, payload, descriptors)
             except OSError as error:
@@ -123,13 +126,15 @@ class Worker:
                 os.close(descriptor)
 
     def check(self, now: float) -> None:
-        """Look at a worker that has been silent for a while."""
+        """Look at a worker that has been silent for a while. A long gap since the last look may be a suspension."""
+        self._silence += min(now - self._checked_at, self.timeout / SLICES)
+        self._checked_at = now
         if self._status[BEATS] != self._beats:
-            self._beats = self._status[BEATS]
-            self._timeout = self._step_timeout if self._beats else self._first_timeout
-            self.deadline = now + self._timeout
+            self._beats, self._silence = self._status[BEATS], -self._beat_lag
+            self.timeout = self._step_timeout if self._beats else self._first_timeout
             heartbeat()  # This process may be a worker too.
-        if (self.process.poll() is not None or now >= self.deadline) and not readable([self.channel.socket], 0):
+        overdue = self._silence >= self.timeout
+        if (self.process.poll() is not None or overdue) and not readable([self.channel.socket], 0):
             self._lose(TimeoutError() if self.process.poll() is None else ConnectionResetError())
 
     def stop(self) -> None:
@@ -153,7 +158,7 @@ class Worker:
         where = self._whereabouts()
         if isinstance(cause, TimeoutError):
             self.fault = WorkerTimeoutError(
-                f"{self.name} timed out{where}: it gave no answer for {self._timeout:g} s, and was killed. "
+                f"{self.name} timed out{where}: it gave no answer for {self.timeout:g} s, and was killed. "
                 + ("It was still starting." if self._serial == 1 else "If it was only slow, raise `timeout`.")
             )
         elif isinstance(cause, ConnectionAbortedError):
@@ -170,7 +175,7 @@ class Worker:
 def listen(workers: Sequence[Worker], until: float = math.inf) -> None:
     """Sleep until one of these busy workers speaks, or it is time to check on them."""
     now = time.monotonic()
-    seconds = min(_LOOK_EVERY, until - now, *[worker.deadline - now for worker in workers])
+    seconds = min(_LOOK_EVERY, until - now, *[worker.timeout / SLICES for worker in workers])
     ready = readable([worker.channel.socket for worker in workers], max(seconds, 0))
     now = time.monotonic()
     for worker in workers:

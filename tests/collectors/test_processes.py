@@ -257,10 +257,73 @@ def test_a_replaced_worker_repeats_nothing_and_has_the_latest_weights(kind, tmp_
         with pytest.warns(RuntimeWarning, match="Worker 0 died.*being restarted"):
             second = next(collector).view(2, 4)
     assert first["collector", "traj_ids"].tolist() == [[0] * 4, [1] * 4]
-    assert second["collector", "traj_ids"].tolist() == [[2] * 4, [3] * 4]
-    assert second["is_init"][:, 0].all() and (second["weights"] == 1).all()
-    assert second["next", "agents", "observation"][..., 1, 0].floor().tolist() == [[1, 2, 3, 4]] * 2
-    assert (first["agents", "observation"] != second["agents", "observation"]).all()
+    assert second["collector", "traj_ids"].tolist() == [[0, 2, 2, 2], [1, 3, 3, 3]]
+    assert second["is_init"][:, 1].all() and (second["weights"][:, 1:] == 1).all()
+    assert second["next", "agents", "observation"][:, 1:, 1, 0].floor().tolist() == [[1, 2, 3]] * 2
+    assert (first["agents", "observation"][:, :3] != second["agents", "observation"][:, 1:]).all()
+
+
+def lose_worker_0(collector):
+    os.kill(collector.worker_pids[0], signal.SIGKILL)
+    with pytest.warns(RuntimeWarning, match="Worker 0 died"):
+        return next(collector)
+
+
+def arena_of_its_own_workers():
+    return me.ParallelEnv(2, Arena, 1, restart=True, start_method="fork")
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("factory", [arena, pendulum, spread, arena_of_its_own_workers])
+def test_a_lost_frame_ends_the_episodes_of_a_replaced_worker(factory, steps):
+    with factory() as env:
+        frames = 2 * steps * env.batch_size.numel()
+    with me.MultiSyncCollector([factory] * 2, frames_per_batch=frames, restart=True, seed=0) as collector:
+        batches = [
+            next(collector),
+            lose_worker_0(collector),
+            next(collector),
+            lose_worker_0(collector),
+            next(collector),
+        ]
+    joined = torch.cat(batches, -1).reshape(2, -1, 5 * steps)
+    lost, ids = joined["next", "lost"][..., 0], joined["collector", "traj_ids"]
+    assert lost[0].nonzero()[:, 1].unique().tolist() == [steps, 3 * steps] and lost[0, :, steps].all()
+    assert not lost[1].any() and not joined["lost"].any()
+    ended = joined["next", "done"][..., :-1, 0]
+    assert ended.equal(joined["is_init"][..., 1:, 0]) and ended.equal(ids[..., 1:] != ids[..., :-1])
+    group = () if factory is pendulum else ("agents",)
+    now, before = joined[0, :, steps], joined[0, :, steps - 1]
+    assert now["next", "truncated"].all() and not now["next", "terminated"].any()
+    assert (
+        now["next", *group, "done"].all() and not now[*group, "mask"].any() and not now["next", *group, "reward"].any()
+    )
+    assert now[*group, "observation"].equal(now["next", *group, "observation"])
+    going_on = ~before["next", *group, "done"][..., 0]
+    assert now[*group, "observation"][going_on].equal(before["next", *group, "observation"][going_on])
+    assert len(me.learn.EpisodeStats().update(joined.flatten(0, 1))) == (joined["next", "done"][..., 0] & ~lost).sum()
+
+
+def test_a_lost_frame_follows_a_load_but_not_a_reset_and_restart_is_not_saved():
+    with me.MultiSyncCollector([pendulum], frames_per_batch=3, restart=True, seed=0) as collector:
+        first, state = next(collector), through_a_file(collector.state_dict())
+        expected = next(collector)
+        collector.load_state_dict(state)
+        assert lose_worker_0(collector)["observation"][0, 0].equal(first["next", "observation"][0, -1])
+        collector.reset()
+        assert not lose_worker_0(collector)["next", "lost"].any()
+    with me.MultiSyncCollector([pendulum], frames_per_batch=3) as collector:
+        collector.load_state_dict(state)
+        assert_same(next(collector), expected.exclude("lost", "mask", ("next", "lost"), ("next", "mask")))
+
+
+def test_a_compiled_worker_begins_with_the_lost_frame_too():
+    factory = functools.partial(me.make, "vmas:navigation", num_envs=2)
+    with me.MultiSyncCollector([factory], frames_per_batch=8, restart=True, compile=True) as collector:
+        next(collector)
+        batch = lose_worker_0(collector)[0]
+    assert batch["next", "lost"][..., 0].tolist() == [[True, False, False, False]] * 2
+    assert batch["collector", "traj_ids"].tolist() == [[0, 2, 2, 2], [1, 3, 3, 3]]
 
 
 def test_a_worker_that_dies_between_batches_is_replaced_before_a_save():
@@ -268,8 +331,9 @@ def test_a_worker_that_dies_between_batches_is_replaced_before_a_save():
         next(collector)
         os.kill(collector.worker_pids[0], signal.SIGKILL)
         with pytest.warns(RuntimeWarning, match="Worker 0 died"):
-            state = collector.state_dict()
+            state = through_a_file(collector.state_dict())
         expected = next(collector)
+        assert expected["next", "lost"][0, :, 0].all()
         collector.load_state_dict(state)
         assert_same(next(collector), expected)
 

@@ -1,7 +1,10 @@
 """RayCollector on real clusters, which listen on loopback alone."""
 
+import ctypes
 import functools
 import ipaddress
+import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -10,14 +13,16 @@ import psutil
 import pytest
 import ray
 import torch
+from ray._private import node, ray_constants
 from ray.cluster_utils import Cluster
 
 import marl_envs as me
-from marl_envs.collectors.ray_private import cluster_to_join, loopback_only
-from tests.collectors.subjects import Lstm, Stamp, Unreliable, arena, global_draws, pendulum, slow_policy
+from marl_envs.collectors.ray_private import cluster_to_join
+from tests.collectors.subjects import Lstm, Stamp, Unreliable, arena, global_draws, pendulum
 from tests.collectors.test_replay_buffer import assert_fills_a_replay_buffer
 from tests.collectors.test_resume import through_a_file
-from tests.scripted import assert_same
+from tests.scripted import Arena, assert_same
+from tests.workers.subjects import signal_all
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +33,33 @@ def no_other_cluster(monkeypatch):
         monkeypatch.delenv("RAY_ADDRESS", raising=False)
         yield
         ray.shutdown()
+
+
+@pytest.fixture
+def loopback_only(monkeypatch):
+    """Keep a cluster that a test starts on loopback, and without the API server, which queries metadata services."""
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)
+    monkeypatch.setattr(node.Node, "start_api_server", lambda *args, **kwargs: None)
+
+
+@pytest.fixture
+def sigterms():
+    """The script's own handler of SIGTERM adds to this list."""
+    handled = []
+    before = signal.signal(signal.SIGTERM, lambda number, _: handled.append(number))
+    yield handled
+    signal.signal(signal.SIGTERM, before)
+
+
+class Native(Arena):
+    """Sets a signal handler, holds the GIL through each of its first four steps, and hangs in its sixth."""
+
+    def _step(self, tensordict):
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        ctypes.PyDLL(None).usleep({4: 0, 5: 600_000_000}.get(self.steps, 1_200_000))
+        return super()._step(tensordict)
 
 
 def test_importing_the_package_does_not_import_ray():
@@ -51,9 +83,9 @@ def test_bad_arguments_start_no_cluster():
     assert not ray.is_initialized()
 
 
-def test_a_local_cluster_gives_what_processes_give_and_ends_with_the_collector():
+def test_a_local_cluster_gives_what_processes_give_and_ends_with_the_collector(sigterms):
     policy = Lstm()
-    options = {"frames_per_batch": 20, "total_frames": 80, "init_random_frames": 50, "seed": 0}
+    options = {"frames_per_batch": 20, "total_frames": 80, "init_random_frames": 50, "seed": 0, "restart": True}
     with me.MultiSyncCollector([pendulum] * 2, policy, **options) as processes:
         expected = [next(processes)]
         state = through_a_file(processes.state_dict())
@@ -62,28 +94,32 @@ def test_a_local_cluster_gives_what_processes_give_and_ends_with_the_collector()
 
     with me.RayCollector([pendulum] * 2, policy, **options) as collector:
         started = set(psutil.Process().children(recursive=True)) - others
+        assert _is_loopback(ray.util.get_node_ip_address())
         addresses = {each.laddr.ip for process in started for each in _sockets(process)}
         assert addresses and all(_is_loopback(address) for address in addresses)
         assert not any("dashboard.py" in " ".join(_command(process)) for process in started)
 
         # A second collector shares the cluster. Its first batch outlasts the timeout, which bounds only a step.
-        hanging = functools.partial(Unreliable, "hang", 31)
-        with me.RayCollector([hanging], slow_policy, frames_per_batch=60, timeout=2, restart=False) as second:
+        with me.RayCollector([Native], frames_per_batch=5, timeout=2, restart=False) as second:
             next(second)
             with pytest.raises(me.WorkerTimeoutError, match="Worker 0 timed out"):
                 next(second)
 
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal_all([process.pid for process in started], number)
+        os.kill(os.getpid(), signal.SIGTERM)
         batches = list(collector)
         assert global_draws() == before
         assert_fills_a_replay_buffer(batches, ndim=2)
         collector.load_state_dict(state)
         for pair in zip(expected + expected[1:], batches + list(collector), strict=True):
             assert_same(*pair)
-    assert not ray.is_initialized()
+    os.kill(os.getpid(), signal.SIGTERM)
+    assert not ray.is_initialized() and len(sigterms) == 2
     assert not [each for each in psutil.wait_procs(started, timeout=20)[1] if _command(each)]
 
 
-def test_a_node_is_removed_in_mid_run(tmp_path):
+def test_a_node_is_removed_in_mid_run(tmp_path, loopback_only):
     def placed(td):
         if (tmp_path / "broken").exists():
             raise ZeroDivisionError("the policy broke")
@@ -91,12 +127,10 @@ def test_a_node_is_removed_in_mid_run(tmp_path):
         return stamp(td).set("on_second", torch.full(td.shape, on_second))
 
     stamp, factories = Stamp(), [functools.partial(Unreliable, "hang", -1)] * 2
-    with loopback_only():
-        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
     try:
-        with loopback_only():
-            second = cluster.add_node(num_cpus=1)
-            ray.init(cluster.address)
+        second = cluster.add_node(num_cpus=1)
+        ray.init(cluster.address)
         second_id = second.node_id
         with me.RayCollector(factories, placed, frames_per_batch=8, sync=False, seed=0) as collector:
             batches = []
@@ -107,9 +141,10 @@ def test_a_node_is_removed_in_mid_run(tmp_path):
             collector.update_policy_weights_()
             cluster.remove_node(second, allow_graceful=False)
             with pytest.warns(RuntimeWarning, match=f"Worker {lost} was lost.*being restarted"):
-                while _worker(batches[-1]) != lost or batches[-1]["on_second"].any():
+                while _worker(batches[-1]) != lost or not batches[-1]["next", "lost"].any():
                     batches.append(next(collector))
-            assert batches[-1]["is_init"][:, 0].all() and (batches[-1]["weights"] == 1).all()
+            assert batches[-1]["is_init"][:, 1].all() and (batches[-1]["weights"][:, 1:] == 1).all()
+            assert not batches[-1]["on_second"].any()
 
             (tmp_path / "broken").touch()
             with pytest.raises(ZeroDivisionError, match="the policy broke"):

@@ -1,5 +1,6 @@
 """What the tests put in workers, and how they watch processes."""
 
+import contextlib
 import ctypes
 import os
 import time
@@ -33,6 +34,17 @@ def survivors(pids, seconds=5):
     while (left := [pid for pid in pids if alive(pid)]) and time.monotonic() < until:
         time.sleep(0.01)
     return left
+
+
+def family(pid):
+    """The ids of a process and of all that it has started."""
+    return [pid, *(process.pid for process in psutil.Process(pid).children(recursive=True))]
+
+
+def signal_all(pids, number):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 def open_files():

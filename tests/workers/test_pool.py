@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from marl_envs.workers import WorkerError, WorkerPool, WorkerTimeoutError, heartbeat, pickling, progress, usable_cores
+from marl_envs.workers import WorkerError, WorkerPool, WorkerTimeoutError, heartbeat, pickling, progress
 from marl_envs.workers import pool as pool_module
 from tests.workers.subjects import Runner, alive, hold_the_gil, open_files, survivors
 
@@ -234,7 +234,7 @@ def test_a_warning_is_relayed_once_and_obeys_the_parents_filters(pool):
     ("end", "report"),
     [
         (lambda: os.kill(os.getpid(), signal.SIGKILL), r"signal 9 \(SIGKILL\)"),
-        (lambda: os.kill(os.getpid(), signal.SIGTERM), "SIGTERM"),
+        (lambda: os.kill(os.getpid(), signal.SIGALRM), "SIGALRM"),
         (lambda: sys.exit(3), "exit code 3"),
     ],
 )
@@ -403,37 +403,8 @@ def test_bad_options_are_named(options):
         WorkerPool([Runner], **options)
 
 
-def test_usable_cores_follow_the_affinity_and_the_quota(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
-    assert usable_cores(tmp_path) == 8
-    (tmp_path / "cpu.max").write_text("max 100000\n")
-    assert usable_cores(tmp_path) == 8
-    (tmp_path / "cpu.max").write_text("250000 100000\n")
-    assert usable_cores(tmp_path) == 3
-    (tmp_path / "cpu.max").unlink()
-    (tmp_path / "cpu").mkdir()
-    (tmp_path / "cpu/cpu.cfs_period_us").write_text("100000\n")
-    for quota, cores in ((-1, 8), (200000, 2)):
-        (tmp_path / "cpu/cpu.cfs_quota_us").write_text(f"{quota}\n")
-        assert usable_cores(tmp_path) == cores
-
-
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
 def test_wide_unsigned_tensors_travel(dtype):
     with WorkerPool([dict]) as pool:
         [back] = pool.call("setdefault", "key", torch.tensor([7, 60_000], dtype=dtype))
     assert (back.dtype, back.tolist()) == (dtype, [7, 60_000])
-
-
-def test_a_forked_worker_drops_the_sigterm_handler_that_pygame_sets_in_c(quick_close):
-    import pygame
-
-    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    pygame.display.quit()
-    pygame.display.init()
-    try:
-        with WorkerPool([Runner], start_method="fork", timeout=5) as pool, pytest.raises(WorkerError, match="SIGTERM"):
-            pool.call("run", lambda: os.kill(os.getpid(), signal.SIGTERM))
-    finally:
-        pygame.display.quit()
-        signal.signal(signal.SIGTERM, before)

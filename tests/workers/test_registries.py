@@ -1,10 +1,13 @@
 """Workers know the games that their parent has registered."""
 
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
 
 import marl_envs as me
+from marl_envs.workers import WorkerPool
 from marl_envs_adapters import PettingZooEnv
 from tests.scripted import assert_same
 
@@ -28,6 +31,12 @@ def test_games_that_an_imported_package_registers():
 
     assert_plays_as_in_series(lambda: me.make("gym:Foraging-8x8-2p-2f-v3"))
     assert_plays_as_in_series(spread_by_id)
+
+
+@pytest.mark.slow
+def test_a_worker_has_no_import_hook_of_ours():
+    with WorkerPool([lambda: sys.meta_path]) as pool:
+        assert "marl_envs.workers" not in pool.call("__repr__")[0]
 
 
 @pytest.mark.slow
