@@ -10,7 +10,7 @@ import pytest
 # Other libraries are imported first: their builds for Linux need what is removed.
 AS_ON_WINDOWS = """
 import mmap, os, re, select, signal, socket, sys
-import cloudpickle, gymnasium, mpe2.simple_spread_v3, numpy, pettingzoo, tensordict, torch
+import cloudpickle, gymnasium, mpe2, numpy, pettingzoo, tensordict, torch
 
 for module, names in {
     os: "fork.*|register_at_fork|sched_.*|sysconf|memfd_create|posix_.*|killpg|[gs]etpgid|gete?uid|uname|O_ASYNC",

@@ -81,14 +81,15 @@ class ActorWorker(Worker):
         self._link = _Link(actor_class)
         super().__init__(name, "ray")
 
-    def ask(self, *args: Any, **kwargs: Any) -> None:
-        self._status = [-1, 0]
-        super().ask(*args, **kwargs)
+    def ask(self, kind: Kind, *args: Any, **kwargs: Any) -> None:
+        super().ask(kind, *args, **kwargs)
+        if kind != Kind.PING:  # A ping waits for the request before it, whose heartbeats still count.
+            self._status, self._working_on = [-1, 0], self._serial
 
     def check(self, now: float) -> None:
         """With no memory in common, the heartbeat has to be fetched."""
         if self._silence >= self._step_timeout / 4:
-            self._status = self._link.status(self._serial) or self._status
+            self._status = self._link.status(self._working_on) or self._status
         super().check(now)
 
     def _connect(self, start_method: str) -> None:
