@@ -8,9 +8,13 @@ from marl_envs import rng
 from marl_envs_adapters._games.members import layers
 
 _SAVED_ORDER = ("python", "numpy", "torch")
-# These are slow to read, or name a draw that their games never make.
-# MPE's is for noise, which would show in the first step.
-_TRUSTED = ("mpe2._mpe_utils.core", "rlcard", "gymnasium.spaces", "gym.spaces", "pettingzoo.utils")
+# These modules are slow to read, or name a draw or an import that their games never use while they play.
+# MPE's draw is for noise, which would show in the first step.
+_TRUSTED = (
+    *("mpe2._mpe_utils.core", "rlcard", "gymnasium.spaces", "gym.spaces", "pettingzoo.utils"),
+    *("gymnasium.envs.registration", "gymnasium.envs.mujoco.mujoco_rendering"),
+    *(f"gymnasium_robotics.envs.multiagent_mujoco.many_segment_{robot}" for robot in ("ant", "swimmer")),
+)
 
 
 class GameRng:

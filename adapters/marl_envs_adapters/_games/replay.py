@@ -198,7 +198,7 @@ class ReplayedEnv(GameEnv):
 
     def _render(self, index: int) -> np.ndarray:
         episode = self._open_episode()
-        with rng.forked():
+        with rng.forked(repeatable=False):
             frame = self._draw() if self._make_twin is None else self._drawn_by_twin(episode)
         if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.shape[2] in (3, 4)):
             raise RuntimeError(
