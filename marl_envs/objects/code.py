@@ -3,6 +3,7 @@
 import dis
 import functools
 import importlib.util
+import itertools
 import site
 import sys
 from collections import defaultdict, deque
@@ -129,6 +130,23 @@ def _appends(steps: list[dis.Instruction]) -> bool:
     return bool(steps) and steps[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and steps[0].argval in _APPENDING
 
 
+def tests_variable(code: CodeType, name: str) -> bool:
+    """Say whether `code` compares the local variable `name`, or branches on it.
+
+    >>> tests_variable((lambda seed: 0 if seed is None else seed).__code__, "seed")
+    True
+    >>> tests_variable((lambda seed: int(seed)).__code__, "seed")
+    False
+    """
+    steps = [step for step in instructions(code) if not step.opname.startswith(("LOAD_CONST", "LOAD_SMALL", "COPY"))]
+    return any(
+        step.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
+        and name in (step.argval if isinstance(step.argval, tuple) else (step.argval,))
+        and any(word in following.opname for word in ("JUMP_", "IS_OP", "COMPARE_OP", "TO_BOOL"))
+        for step, following in itertools.pairwise(steps)
+    )
+
+
 def imported_by(function: FunctionType) -> list[str]:
     """Return the full names of the modules that a function imports when it runs, or looks up in `sys.modules`."""
     used, found = names(function.__code__), []
@@ -184,8 +202,12 @@ def follow(root: Any, path: Path) -> Place | None:
         if place is None:
             break
         value = place.get()
-        own = attributes(value) if kind_of(value) == "object" else {}
-        place = Place(own, label, value) if label in own else members(place).get(label)
+        if (type(value) is dict and label in value) or (type(value) is list and label in range(len(value))):
+            place = Place(value, label, place.owner)
+        elif label in (own := attributes(value) if kind_of(value) == "object" else {}):
+            place = Place(own, label, value)
+        else:
+            place = members(place).get(label)
     return place
 
 
