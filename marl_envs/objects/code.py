@@ -1,23 +1,41 @@
 """Reads the names that a user's code mentions, and finds everything that it can reach through them."""
 
+import dataclasses
 import dis
 import functools
+import gc
 import importlib.util
+import inspect
 import itertools
 import site
 import sys
+import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from marl_envs.objects.places import Attributes, Enter, Path, Place, attributes, is_attribute, is_plain, kind_of, parts
+from marl_envs.objects.places import (
+    ABSENT,
+    Attributes,
+    Enter,
+    Path,
+    Place,
+    attributes,
+    is_attribute,
+    is_plain,
+    kind_of,
+    parts,
+)
 
-_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
-    *("marl_envs", "marl_envs_adapters", "torch", "tensordict", "torchrl", "numpy", "scipy", "sympy", "pandas", "jax"),
-    *("gym", "gymnasium", "pettingzoo", "supersuit", "vmas", "mujoco", "ray", "typing_extensions", "pytest", "_pytest"),
-    *("matplotlib", "pygame", "pyglet", "PIL", "cv2", "imageio"),
+_LIBRARIES = {
+    "core": {*sys.stdlib_module_names - {"__main__"}, "typing_extensions", "pytest", "_pytest", "ray"}
+    | {"marl_envs", "marl_envs_adapters", "torch", "tensordict", "torchrl", "numpy"},
+    "science": {"scipy", "sympy", "pandas", "networkx", "jax"},
+    "simulator": {"gym", "gymnasium", "pettingzoo", "supersuit", "vmas", "mujoco"},
+    "graphics": {"matplotlib", "pygame", "pyglet", "PIL", "cv2", "imageio"},
 }
+_LIBRARY_KINDS = {package: kind for kind, packages in _LIBRARIES.items() for package in packages}
 _BY_COMPUTED_NAME = frozenset(
     {"getattr", "setattr", "vars", "globals", "__dict__", "__getattribute__", "attrgetter", "eval", "import_module"}
 )
@@ -25,9 +43,14 @@ _APPENDING = ("append", "extend", "add")
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "__init_subclass__"})
 
 
+def library_kind(module: object) -> str | None:
+    """Return "core", "science", "simulator" or "graphics" for a module of a well-known library, and otherwise None."""
+    return _LIBRARY_KINDS.get(str(module or "builtins").partition(".")[0])
+
+
 def is_library(module: object) -> bool:
     """Say whether a module is of the standard library or a well-known package, whose globals hold no user's state."""
-    return str(module or "builtins").partition(".")[0] in _LIBRARIES
+    return library_kind(module) is not None
 
 
 def is_installed(module: object) -> bool:
@@ -38,12 +61,12 @@ def is_installed(module: object) -> bool:
 
 def module_of(code: Any) -> str:
     """Return the name of the module that defines a function or a class, or of a module itself."""
-    if isinstance(code, type):
+    if issubclass(type(code), type):  # `isinstance` would ask a lazy module for its class, and so load it.
         # A class that is made by calling `type` may name `abc` or `types` as its module.
         home = str(getattr(code, "__module__", "builtins"))
         made = home in ("abc", "types") and getattr(sys.modules[home], code.__name__, None) is not code
         return "__main__" if made else home
-    return str((code.__globals__ if isinstance(code, FunctionType) else attributes(code)).get("__name__"))
+    return str((code.__globals__ if type(code) is FunctionType else attributes(code)).get("__name__"))
 
 
 class Reference(NamedTuple):
@@ -158,6 +181,48 @@ def imported_by(function: FunctionType) -> list[str]:
     return list(dict.fromkeys(found + sorted(used.strings if used.mentioned & {"import_module", "modules"} else ())))
 
 
+@dataclasses.dataclass(frozen=True)
+class Unloaded:
+    """A value that is unknown until code runs. `module` is the name of its module, or None if a proxy hides that."""
+
+    module: str | None
+
+
+def is_lazy_import(value: Any) -> bool:
+    """Say whether `value` stands for a module or a member that is imported on first use. It is not imported here."""
+    kind = type(value)
+    is_deferred = issubclass(kind, ModuleType) and kind.__getattribute__ is not ModuleType.__getattribute__
+    return is_deferred or kind is getattr(types, "LazyImportType", None)
+
+
+def resolve(reference: Reference, scope: dict[str, Any]) -> Any:
+    """Follow a reference from the globals `scope` as far as it leads through modules, and import nothing.
+
+    >>> resolve(Reference("sys", ("exit",)), globals()), resolve(Reference("late", (), level=0), {})
+    (<built-in function exit>, Unloaded(module='late'))
+    """
+    name, package = "." * (reference.level or 0) + reference.root, scope.get("__package__")
+    if reference.level is None:
+        value = scope.get(name)
+        if name not in scope:  # It is a builtin, or a global that has yet to be assigned.
+            return None
+    else:
+        name = importlib.util.resolve_name(name, package) if package else name
+        value = sys.modules.get(name, Unloaded(name))
+    for attribute in reference.attributes:
+        if type(value) is Unloaded or is_lazy_import(value):
+            break
+        if type(value) is not ModuleType and inspect.getattr_static(value, attribute, ABSENT) is ABSENT:
+            return Unloaded(None)
+        if not issubclass(type(value), ModuleType):
+            break
+        name = f"{module_of(value)}.{attribute}"
+        own = attributes(value)
+        may_come = not own.keys().isdisjoint({"__getattr__", "__path__"})
+        value = own.get(attribute, sys.modules.get(name, Unloaded(name) if may_come else None))
+    return value
+
+
 def _is_users(module: str) -> bool:
     return not is_library(module)
 
@@ -232,6 +297,9 @@ class Reach:
         reads: says whether to read the code and the globals of a module. By default all but libraries are read.
         named_only: whether an object's own attributes also wait until some code mentions them.
         unwrap: returns the object to look into in place of a wrapper around it.
+        exhaustive: whether to follow every method of the user's own classes, and all that native objects such as
+            iterators refer to. A function then leads straight to what each `Reference` resolves to, under that key.
+            These places cannot be written, and their paths cannot be saved.
         limit: the most places to visit. If there are more, `complete` is False.
     """
 
@@ -244,6 +312,7 @@ class Reach:
         reads: Callable[[str], bool] = _is_users,
         named_only: bool = False,
         unwrap: Callable[[Any], Any] = lambda value: value,
+        exhaustive: bool = False,
         limit: int = 50_000,
     ) -> None:
         self.places: dict[Path, Place] = {}
@@ -253,6 +322,7 @@ class Reach:
         self.names = set(hooks)
         """The hooks, and all that those functions mention."""
         self._reads, self._named_only = reads, named_only
+        self._exhaustive = exhaustive
         self._waiting: dict[str, list[tuple[Path, Place]]] = defaultdict(list)
         self._queue = deque(((name,), Place.of(root)) for name, root in roots.items())
         seen: dict[int, Any] = {}
@@ -277,7 +347,16 @@ class Reach:
         is_namespace = kind_of(value) == "namespace"
         # An object that exists will not run its constructor again, but code that names a class may call it.
         constructs = is_namespace and path[-1] != "__class__"
-        for label, part in members(place, self._reads).items():
+        found = members(place, self._reads)
+        if self._exhaustive and self.functions and self.functions[-1] is value:
+            taken = {each: resolve(each, value.__globals__) for each in names(value.__code__).references}
+            found = {label: part for label, part in found.items() if label == "globals" or not is_shared(part)}
+            found |= {each: Place(taken, each, value) for each in taken}
+        if self._exhaustive and kind_of(value) in ("object", "dict"):
+            known = {id(attributes(value)), id(type(value)), *(id(part.get()) for part in found.values())}
+            hidden = (each for each in gc.get_referents(value) if id(each) not in known and not is_plain(each))
+            found |= {f"<{index}>": Place.of(each) for index, each in enumerate(hidden)}
+        for label, part in found.items():
             if not (is_namespace or (self._named_only and is_attribute(part))):
                 self._queue.append(((*path, label), part))
             elif not str(part.key).startswith("__"):
@@ -298,6 +377,8 @@ class Reach:
     def _is_due_unnamed(self, place: Place, computed: bool) -> bool:
         """Say whether a member may be used though no code that was read mentions it."""
         value, owner = place.get(), place.owner
+        if self._exhaustive and kind_of(owner) == "namespace":
+            return (computed or isinstance(owner, type)) and not is_installed(module_of(owner))
         if kind_of(value) not in ("function", "wrapper", "namespace"):
             return computed and not (isinstance(owner, ModuleType) and place.key.startswith("_"))
         # A library calls the methods that override its own.

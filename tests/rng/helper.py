@@ -2,8 +2,12 @@
 
 import functools
 import importlib
+import importlib.util
 import random
 import random as dice
+import runpy
+import sys
+import types
 from collections import deque
 from random import random as bare_random
 
@@ -127,3 +131,28 @@ def through_a_decorator():
 
 
 WAYS = {name.removeprefix("through_"): way for name, way in dict(globals()).items() if name.startswith("through_")}
+LAZY_WAYS = ["loader", "proxy", *["keyword", "keyword_from"] * (sys.version_info >= (3, 15))]
+
+
+def lazily_imported(way, folder):
+    """Return a function that draws through a module that is loaded on first use, and then makes the file `loaded`."""
+    name, scope = f"dice_{folder.name}", {"__name__": "game"}
+    file = folder / f"{name}.py"
+    file.write_text(f"from random import random\nopen({str(folder / 'loaded')!r}, 'w').close()\n")
+    source = "def draw(): return dice.random()"
+    if way == "loader":
+        spec = importlib.util.spec_from_file_location(name, file)
+        scope["dice"] = importlib.util.module_from_spec(spec)
+        importlib.util.LazyLoader(spec.loader).exec_module(scope["dice"])
+    elif way == "proxy":
+        # This proxy imports through a library, so nothing in its own code gives it away.
+        load = functools.partial(runpy.run_path, str(file))
+        members = {"__getattr__": lambda self, member: getattr(types.SimpleNamespace(**load()), member)}
+        scope["dice"] = type("Proxy", (), members)()
+    else:
+        sys.path.append(str(folder))
+        source = f"lazy import {name} as dice\n{source}"
+        if way == "keyword_from":
+            source = f"lazy from {name} import random\ndef draw(): return random()"
+    exec(source, scope)
+    return scope["draw"]

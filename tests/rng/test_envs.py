@@ -74,6 +74,12 @@ def test_a_helper_that_is_given_to_a_game_after_it_was_built_follows_the_seed():
     assert play() == [row[1] for row in sequence(3, 3)]
 
 
+@pytest.mark.parametrize("way", helper.LAZY_WAYS)
+def test_a_late_draw_through_a_lazy_import_follows_the_seed(way, tmp_path):
+    env = GymEnv(Late(helper.lazily_imported(way, tmp_path), quiet=500, length=600), seed=3)
+    assert observed(env, 502)[499:].tolist() == [row[0] for row in sequence(3, 3)]
+
+
 def test_the_bundled_games_do_not_pay_for_isolation():
     for name in ("pettingzoo:mpe/simple_spread", "pettingzoo:classic/leduc_holdem", "gym:rware:rware-tiny-2ag-v2"):
         assert "'uses_global_generators': False" in repr(me.make(name).state_dict())

@@ -1,3 +1,5 @@
+import collections
+import itertools
 import random
 
 import networkx
@@ -29,6 +31,11 @@ def test_a_draw_is_found(way):
         scipy.stats.norm(),
         torch.nn.Sequential(torch.nn.Dropout()),
         np.array([helper.Spawner()]),
+        itertools.cycle([helper.through_numpy]),
+        collections.defaultdict(random.random),
+        {helper.Spawner(): 1},
+        torch.zeros(1).uniform_,
+        np.random.seed,
         (helper.through_numpy() for _ in range(9)),
     ],
 )
@@ -57,6 +64,23 @@ def test_a_large_library_counts_only_where_it_can_draw():
     assert rng.draws_globally(lambda: scipy.stats.bootstrap([[1, 2]], np.mean))
 
 
-def test_a_torch_draw_that_is_given_a_generator_does_not_count():
-    assert not rng.draws_globally(lambda own: torch.rand(1, generator=own) + torch.randn(1, generator=own))
-    assert rng.draws_globally(lambda own: torch.rand(1, generator=own) + torch.randn(1))
+def test_a_torch_draw_counts_even_if_it_is_given_a_generator_because_that_may_be_none():
+    assert rng.draws_globally(lambda own: torch.rand(1, generator=own))
+
+
+def test_a_search_that_is_cut_short_says_yes():
+    assert rng.draws_globally([[index, np.zeros(0)] for index in range(30_000)])
+
+
+@pytest.mark.parametrize("way", helper.LAZY_WAYS)
+def test_a_lazy_import_counts_and_stays_unloaded(way, tmp_path):
+    draw = helper.lazily_imported(way, tmp_path)
+    assert rng.draws_globally(Holder(draw))
+    assert not (tmp_path / "loaded").exists()
+    draw()
+    assert (tmp_path / "loaded").exists()
+
+
+def test_torch_can_be_left_out():
+    found = {way for way, function in helper.WAYS.items() if not rng.draws_globally(function, counting_torch=False)}
+    assert found == {"torch", "a_tensor", "a_distribution"}
