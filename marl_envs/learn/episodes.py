@@ -10,7 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marl_envs.learn.scoring import final_info, share_of, shared_rewards
-from marl_envs.learn.sequences import REAL_FRAMES, check_time_is_last, episode_starts, root_flag
+from marl_envs.learn.sequences import REAL_FRAMES, check_time_is_last, episode_starts, lost_frames, root_flag
 from marl_envs.leaves import CPU, Key, Nodes, flatten, nest, return_key
 
 Table = dict[Key, Tensor]
@@ -85,7 +85,7 @@ class EpisodeStats:
         done = spans.at(root_flag(batch, ("next", "done")), spans.last)
         still_open = _joined(waiting, _rows(sums, whole & ~done & spans.at_edge))
 
-        ended = (whole & done & ~spans.at(_lost(batch, leaves), spans.last)).nonzero().flatten()
+        ended = (whole & done & ~spans.at(lost_frames(batch), spans.last)).nonzero().flatten()
         ended = ended[(spans.last[ended] % batch.shape[-1]).argsort(stable=True)]
         totals, final = _rows(sums, ended), spans.last[ended]
         episodes: Table = {_LENGTH: totals[_LENGTH]}
@@ -202,14 +202,6 @@ def _rewards(batch: TensorDictBase, after: Table, axes: Mapping[Key, tuple[int, 
     return {return_key(key): after[key] for key in own} | {
         key: share_of(after[reward], batch.get((*key[:-1], "done"))) for key, reward in shared.items()
     }
-
-
-def _lost(batch: TensorDictBase, after: Table) -> Tensor:
-    """Mark, in `[*B, T]`, the steps that were lost with a worker. An env's own `lost` flag is a termination."""
-    done, lost = after["done",], after.get(("lost",))
-    if lost is None or (lost.shape, lost.dtype) != (done.shape, done.dtype):
-        return torch.zeros_like(done[..., 0])
-    return lost[..., 0] & ~root_flag(batch, ("next", "terminated"))
 
 
 def _rows(table: Table, index: Tensor | slice) -> Table:

@@ -15,9 +15,9 @@ REAL_FRAMES = ("collector", "mask")
 def split_episodes(batch: TensorDictBase, *, drop_partial: bool = False) -> TensorDictBase:
     """Turn a batch `[*B, T]` into `[episodes, longest]`: one episode a row, by env and then by time.
 
-    The root alone defines an episode. One that began before the batch or outlasts it gives a row with the frames
-    that the batch has, unless `drop_partial` is set. `("collector", "mask")` is False on padding, which is zero but
-    for an all-True `action_mask`. The result shares no memory with `batch`.
+    The root alone defines an episode. One that began before the batch, outlasts it or was lost with its worker gives
+    a row with the frames that the batch has, unless `drop_partial` is set. `("collector", "mask")` is False on padding,
+    which is zero but for an all-True `action_mask`. The result shares no memory with `batch`.
 
     >>> from tensordict import TensorDict
     >>> done = torch.tensor([False, True, False, False, True]).unsqueeze(-1)
@@ -37,7 +37,7 @@ def split_episodes(batch: TensorDictBase, *, drop_partial: bool = False) -> Tens
     keep = lengths > 0
     if drop_partial:
         keep &= root_flag(batch, "is_init").flatten()[first]
-        keep &= root_flag(batch, ("next", "done")).flatten()[first + lengths - 1]
+        keep &= (root_flag(batch, ("next", "done")) & ~lost_frames(batch)).flatten()[first + lengths - 1]
     first, lengths = first[keep], lengths[keep]
     return _gather(batch, first, lengths, int(lengths.max()) if len(lengths) else 0)
 
@@ -82,6 +82,14 @@ def episode_starts(batch: TensorDictBase) -> Tensor:
         starts |= ids != ids.roll(1, -1)
     starts[..., 0].fill_(True)
     return starts
+
+
+def lost_frames(batch: TensorDictBase) -> Tensor:
+    """Mark, in `[*B, T]`, the steps that were lost with a worker. An env's own `lost` flag is a termination."""
+    done, lost = batch.get(("next", "done")), batch.get(("next", "lost"), None)
+    if not isinstance(lost, Tensor) or (lost.shape, lost.dtype) != (done.shape, done.dtype):
+        return torch.zeros_like(done[..., 0])
+    return lost[..., 0] & ~root_flag(batch, ("next", "terminated"))
 
 
 def _device(batch: TensorDictBase) -> torch.device | None:

@@ -192,10 +192,10 @@ class ParallelStepper(RunnerStepper):
         results: dict[int, Any] = {}
         while requests := {worker: ("each", share) for worker, share in enumerate(shares) if share}:
             answers = self._ask(requests)
-            for worker, answer in answers.items():
-                results.update(zip(shares[worker], answer.results, strict=True))
+            for worker, (values, _) in answers.items():
+                results.update(zip(shares[worker], values, strict=True))
                 shares[worker] = {}
-            self._follow({worker: answer.news for worker, answer in answers.items()})
+            self._follow({worker: news for worker, (_, news) in answers.items()})
             if call is save_copy:
                 self._require_no_orphans()
         return [results[index] for index in calls]

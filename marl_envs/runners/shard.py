@@ -31,11 +31,6 @@ class News(NamedTuple):
     latest: Arrays
 
 
-class Answers(NamedTuple):
-    results: list[Any]
-    news: News | None
-
-
 class Shard:
     """Copies `first_index` onwards. The parent calls these methods; most steps involve no pickle either way."""
 
@@ -86,14 +81,14 @@ class Shard:
         inputs = {key: value for key, value in self._inputs().items() if exchange.given[key][0]}
         return self._news({}, self._publish(self._stepper.reset(masks, inputs | (others or {}), options or {})))
 
-    def each(self, calls: Mapping[int, Call]) -> Answers:
+    def each(self, calls: Mapping[int, Call]) -> tuple[list[Any], News | None]:
         """Return the result of a call on the stepper at each of these indices of the whole batch."""
         results = []
         for index, call in calls.items():
             heartbeat()
             results += self._copies.each({index - self._span.start: call})
         self._stepper.map_inner({})  # Takes up any change to the copies' specs.
-        return Answers(results, self._news({}, {}))
+        return results, self._news({}, {})
 
     def load_episodes(self, saved: State) -> None:
         """Take our rows of the parent's episodes, after the copies have been restored."""

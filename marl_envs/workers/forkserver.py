@@ -64,9 +64,6 @@ class ServedProcess:
 
 class _Client:
     def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
         self._lock = threading.Lock()
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
@@ -93,7 +90,7 @@ class _Client:
         """In a forked child: the server is the parent's, and `Popen` must not warn that it still runs."""
         if self._server is not None:
             self._server[0].returncode = 0
-        self.forget()
+        self._lock, self._server = threading.Lock(), None
 
 
 _client = _Client()

@@ -35,7 +35,9 @@ def start_methods() -> list[str]:
 def launch(method: str, connection: socket.socket, lifeline: socket.socket) -> Process:
     """Start a process that runs `serve.main` on the two sockets."""
     with job_signals_blocked():  # Until the worker is ready to ignore them.
-        return {"forkserver": ServedProcess, "spawn": _Spawned, "fork": _Forked}[method](connection, lifeline)
+        if method == "forkserver":
+            return ServedProcess(connection, lifeline)
+        return _Spawned(connection, lifeline) if method == "spawn" else _Forked(connection, lifeline)
 
 
 class _Spawned:

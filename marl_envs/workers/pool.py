@@ -75,16 +75,9 @@ class WorkerPool:
             self._finalizer()
             raise
 
-    def __len__(self) -> int:
-        return len(self._workers)
-
     @property
     def pids(self) -> list[int]:
         return [worker.process.pid for worker in self._workers]
-
-    @property
-    def closed(self) -> bool:
-        return not self._finalizer.alive
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -142,23 +135,20 @@ class WorkerPool:
             self._relay_warnings()
         return answers
 
-    def ready(self, seconds: float | None = None) -> int | None:
+    def ready(self) -> int:
         """Wait until a worker that was sent a request has answered or is lost, and return its index.
 
-        Among several, the one that was asked first wins, so none starves. None if `seconds` pass first.
+        Among several, the one that was asked first wins, so none starves.
         """
         asked = sorted((worker for worker in self._workers if worker.asked_at), key=lambda worker: worker.asked_at or 0)
         if not asked:
             raise RuntimeError("No worker has been sent a request, so none can become ready.")
-        until = math.inf if seconds is None else time.monotonic() + seconds
         while True:
             if busy := [worker for worker in asked if worker.busy]:
-                self._listen(busy, until if len(busy) == len(asked) else 0)
+                self._listen(busy, math.inf if len(busy) == len(asked) else 0)
             for worker in asked:
                 if not worker.busy:
                     return self._workers.index(worker)
-            if time.monotonic() >= until:
-                return None
 
     def result(self, index: int, *, return_faults: bool = False) -> Any:
         """Wait for one worker's answer, as `gather` does."""
@@ -184,7 +174,7 @@ class WorkerPool:
         A `RuntimeWarning` gives the fault and its `consequence`, a sentence. Raises `WorkerError` instead once this
         worker has been lost more than `MAX_RESTARTS` times in ten minutes plus as many timeouts.
         """
-        if self.closed or self._given_up:
+        if not self._finalizer.alive or self._given_up:
             raise WorkerError("The workers have been closed.")
         self._builders[index] = builder or self._builders[index]
         window = _RESTART_WINDOW + (MAX_RESTARTS * self.timeout if self.timeout < math.inf else 0)

@@ -222,6 +222,7 @@ def test_the_episodes_that_a_replaced_worker_leaves_open_mislead_no_helper(tmp_p
     assert [stats.update(batch)["length"].tolist() for batch in batches] == [[], [], [5]]
     joined = torch.cat(batches, 2)
     assert me.learn.split_episodes(joined)["collector", "mask"].sum(-1).tolist() == [4, 5]
+    assert me.learn.split_episodes(joined, drop_partial=True).shape == (1, 5)
     joined["agents", "state_value"] = joined["next", "agents", "state_value"] = torch.full((1, 1, 9, 2, 1), 10.0)
     targets = me.learn.gae(joined, "agents", gamma=1, lmbda=1)["agents", "value_target"][0, 0, :, 0, 0]
     assert targets.tolist() == [13, 12, 11, 10, 15, 14, 13, 12, 11]

@@ -127,7 +127,6 @@ def test_ready_gives_whichever_answers_first_and_starves_nobody(pool):
     pool.send(1, "run", lambda: "quick")
     assert pool.ready() == 1
     assert pool.result(1) == "quick"
-    assert pool.ready(0) is None
     pool.send(1, "nothing")
     time.sleep(1)
     assert pool.ready() == 0
@@ -143,7 +142,7 @@ def test_an_exception_is_raised_as_itself_with_its_traceback_and_env(pool):
         pool.gather()
     assert caught.value.args == ("fuel",)
     assert "in throw" in "".join(traceback.format_exception(caught.value))
-    assert pool.ready(0) is None, "the slow worker was not waited for"
+    assert pool._workers[0].busy, "the slow worker was not waited for"
     assert pool.call("run", lambda: "next") == ["next", "next"]
 
 
