@@ -153,12 +153,12 @@ def _appends(steps: list[dis.Instruction]) -> bool:
     return bool(steps) and steps[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and steps[0].argval in _APPENDING
 
 
-def tests_variable(code: CodeType, name: str) -> bool:
+def branches_on(code: CodeType, name: str) -> bool:
     """Say whether `code` compares the local variable `name`, or branches on it.
 
-    >>> tests_variable((lambda seed: 0 if seed is None else seed).__code__, "seed")
+    >>> branches_on((lambda seed: 0 if seed is None else seed).__code__, "seed")
     True
-    >>> tests_variable((lambda seed: int(seed)).__code__, "seed")
+    >>> branches_on((lambda seed: int(seed)).__code__, "seed")
     False
     """
     steps = [step for step in instructions(code) if not step.opname.startswith(("LOAD_CONST", "LOAD_SMALL", "COPY"))]
@@ -267,13 +267,32 @@ def follow(root: Any, path: Path) -> Place | None:
         if place is None:
             break
         value = place.get()
-        if (type(value) is dict and label in value) or (type(value) is list and label in range(len(value))):
-            place = Place(value, label, place.owner)
-        elif label in (own := attributes(value) if kind_of(value) == "object" else {}):
-            place = Place(own, label, value)
-        else:
-            place = members(place).get(label)
+        own = attributes(value) if kind_of(value) == "object" else {}
+        place = Place(own, label, value) if label in own else members(place).get(label)
     return place
+
+
+def value_at(root: Any, path: Path) -> Any:
+    """Return the value at the place that `follow` finds, or `ABSENT`. It is quick enough to call at every reset.
+
+    >>> value_at({"levels": [4, 5]}, ("levels", 1)), value_at({}, ("levels", 1)) is ABSENT
+    (5, True)
+    """
+    value = root
+    for label in path:
+        kind = type(value)
+        own = value if kind is dict else vars(value) if issubclass(kind, type) else attributes(value)
+        if label in own or (kind is list and label in range(len(own := value))):
+            value = own[label]
+        elif label == "__class__" and kind_of(value) == "object":
+            value = kind
+        elif kind is FunctionType and label in names(value.__code__).globals and label in value.__globals__:
+            value = value.__globals__[label]
+        elif (place := members(Place.of(value)).get(label)) is None:
+            return ABSENT
+        else:
+            value = place.get()
+    return value
 
 
 def is_shared(place: Place) -> bool:
