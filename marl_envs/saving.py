@@ -1,7 +1,6 @@
 """The envelope around saved state: its format version, and what it was saved from."""
 
 import contextlib
-import copy
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-FORMAT_VERSION = 1
+from marl_envs import upgrade
+
+FORMAT_VERSION = 2
 _ESCAPE = "\0marl_envs:"
 
 State = dict[str, Any]
@@ -24,7 +25,7 @@ def unseal(
     source: Mapping[str, str], sealed: Mapping[str, Any], compared: Callable[[str], bool] = lambda name: True
 ) -> State:
     """Return a copy of the state in `sealed`, or refuse it if an entry of `source` that is `compared` differs."""
-    require_readable(sealed)
+    sealed = readable(sealed)
     for name in filter(compared, {**source, **sealed["source"]}):
         saved, mine = sealed["source"].get(name, "absent"), source.get(name, "absent")
         if saved != mine:
@@ -34,8 +35,8 @@ def unseal(
     return plain_copy(sealed["state"], "state", _unescaped)
 
 
-def require_readable(sealed: Mapping[str, Any]) -> None:
-    """Refuse what is not saved state, or is of a later format."""
+def readable(sealed: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return `sealed` in the current format. Refuse what is not saved state, or is of a later format."""
     if not isinstance(sealed, Mapping) or not {"format_version", "source", "state"} <= sealed.keys():
         raise ValueError("This is not the result of a marl_envs state_dict(): it has no format version.")
     if sealed["format_version"] > FORMAT_VERSION:
@@ -43,6 +44,9 @@ def require_readable(sealed: Mapping[str, Any]) -> None:
             f"This state has format version {sealed['format_version']}, and this marl_envs reads up to "
             f"{FORMAT_VERSION}. Upgrade marl_envs."
         )
+    if sealed["format_version"] < FORMAT_VERSION:
+        upgrade.to_current(sealed := plain_copy(dict(sealed), "state"))
+    return sealed
 
 
 def load_or_roll_back(load: Callable[[State], None], state: State, save: Callable[[], State]) -> None:
@@ -102,19 +106,21 @@ def packed(value: Any) -> tuple[str, Any]:
     if type(value) in (list, tuple):
         return type(value).__name__, [packed(part) for part in value]
     if value is None or type(value) in (bool, int, float, str, torch.Tensor):
-        return "plain", copy.deepcopy(value)
+        return "plain", value.detach().clone() if isinstance(value, torch.Tensor) else value
     raise TypeError(f"a {type(value).__name__} is not a number, a string, an array, a list or a dict")
 
 
-def unpacked(saved: tuple[str, Any]) -> Any:
-    """Return the value that was `packed`."""
+def unpacked(saved: tuple[str, Any], device: str | None = None) -> Any:
+    """Return the value that was `packed`, with its tensors on `device` if that is given."""
     kind, value = saved
     if kind in ("array", "scalar"):
         array = value.cpu().numpy().copy()
         return array if kind == "array" else array[()]
     if kind == "dict":
-        return {unpacked(name): unpacked(part) for name, part in value}
-    return value if kind == "plain" else (list if kind == "list" else tuple)(map(unpacked, value))
+        return {unpacked(name): unpacked(part, device) for name, part in value}
+    if kind == "plain":
+        return value.to(device) if device and isinstance(value, torch.Tensor) else value
+    return (list if kind == "list" else tuple)(unpacked(part, device) for part in value)
 
 
 def checksum(state: Any, start: int = 0) -> int:

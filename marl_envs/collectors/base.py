@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self, cast
 
 from tensordict import TensorDict
 
-from marl_envs.collectors.policies import NotPartOfAPolicy
+from marl_envs.collectors.policy_paths import NotPartOfAPolicy
 from marl_envs.collectors.policy_state import PolicyState
 from marl_envs.counts import checked_count
 from marl_envs.envs.policy import Policy, require_callable
@@ -56,7 +56,7 @@ class CollectorBase(NotPartOfAPolicy, ABC):
         policy_state: Mapping[str, Any] | None,
     ) -> None:
         require_callable(policy)
-        self.policy, self._policy_state = policy, PolicyState(policy_state)
+        self.policy, self._policy_state = policy, PolicyState(policy, policy_state)
         self.frames_per_batch, self.episodes_per_batch, self.pad_to, self.max_steps = size
         self.total_frames = checked_count("total_frames", total_frames, -1)
         self.init_random_frames = checked_count("init_random_frames", init_random_frames, 0)

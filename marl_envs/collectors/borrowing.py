@@ -13,8 +13,10 @@ from marl_envs import rng
 from marl_envs.collectors.base import open_collectors
 from marl_envs.collectors.collector import steppers_in_play
 from marl_envs.collectors.dry_run import undisturbed
+from marl_envs.collectors.policy_paths import PolicyReach
+from marl_envs.collectors.policy_values import require_no_iterator
 from marl_envs.envs import EnvBase
-from marl_envs.envs.checkpoint import Snapshot
+from marl_envs.envs.checkpoint import SavedEnv
 from marl_envs.envs.declared import stepper_of
 from marl_envs.envs.policy import Policy, is_random, random_inputs_of
 from marl_envs.envs.stepper import Stepper
@@ -38,6 +40,8 @@ def evaluating(
     Running statistics stand still, at `statistics` if those are given. The caller resets the env.
     """
     with contextlib.ExitStack() as stack:
+        if any(collector.policy is policy for collector in open_collectors):
+            require_no_iterator(PolicyReach(policy), "put back after an evaluation")
         stack.enter_context(undisturbed(policy))
         is_given = isinstance(env, EnvBase)
         env = env if isinstance(env, EnvBase) else stack.enter_context(built(env))
@@ -120,7 +124,7 @@ def _borrowed(stepper: Stepper) -> Iterator[int]:
     """
     stepper.require_open()
     try:
-        snapshot = Snapshot(stepper)
+        snapshot = SavedEnv(stepper)
         stepper.lend(True)
     except RuntimeError as error:
         with contextlib.suppress(Exception):
@@ -160,7 +164,7 @@ def _spare_seed(stepper: Stepper) -> int:
     return copy_seed(next_seed(seed), count) if count else seed
 
 
-def _restored(snapshot: Snapshot) -> bool:
+def _restored(snapshot: SavedEnv) -> bool:
     try:
         snapshot.restore()
     except Exception as error:

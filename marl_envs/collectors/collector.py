@@ -179,7 +179,7 @@ class Collector(CollectorBase):
         """
         self._require_open()
         state = {
-            "policy": self._policy_state.state_dict(self.policy),
+            "policy": self._policy_state.state_dict(self.policy, exact),
             "policy_version": self.policy_version,
             "stream_seed": self._stream and self._stream.seed,
             "generators": rng.global_state() if self._stream is None else self._stream.states,
@@ -190,13 +190,13 @@ class Collector(CollectorBase):
             return seal(_SOURCE, state | {"env": self.env.state_dict(exact=False), "exact": False})
         with suggesting_inexact_save():
             self._require_whole_batch()
-            loop = self._loop
+            loop, first = self._loop, self._policy_state.first
             if loop is not None:
                 _refuse_if_stepped_elsewhere(loop)
             self._stepper.use_batch()
             state |= {
                 "env": self.env.state_dict(),
-                "policy_copy": None if self._acting is self.policy else PolicyParts(self._acting).state_dict(),
+                "policy_copy": None if self._acting is self.policy else PolicyParts(self._acting).state_dict(first),
                 "traj_ids": torch.from_numpy(self._ids),
                 "forms": {key: tuple(form) for key, form in self._buffer.forms.items()},
                 "keys_known": self._keys_known,
@@ -229,7 +229,7 @@ class Collector(CollectorBase):
         if self._acting is not self.policy:
             PolicyParts(self._acting).load_state_dict(state["policy_copy"] or state["policy"])
         self.frames, self._ids, self._episodes = state["frames"], state["traj_ids"].numpy(), state["episodes"]
-        self._nodes = state.get("nodes", {})
+        self._nodes = state["nodes"]
         if state["player"] is not None and self.episodes_per_batch is None:
             self._resume(**state["player"])
         if self._fused is not None:

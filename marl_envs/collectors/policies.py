@@ -8,26 +8,20 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from marl_envs import rng
-from marl_envs.collectors.reach import Reach, nearby
+from marl_envs.collectors.policy_paths import PolicyReach
+from marl_envs.collectors.policy_values import load_values, saved_values
 from marl_envs.envs import EnvBase
 from marl_envs.envs.declared import declarations_of
 from marl_envs.envs.policy import Policy, is_by_group, modules_of
-from marl_envs.leaves import as_key
+from marl_envs.objects.snapshot import write
 from marl_envs.saving import State
 from marl_envs.workers.compiled import eager, eager_name
 
-
-class NotPartOfAPolicy:
-    """The base of the collectors. A policy may refer to its collector, as a trainer's method does."""
-
-
-_OPAQUE = (EnvBase, NotPartOfAPolicy)
 _MODULE_ATTRIBUTES = frozenset(vars(Module()))
 
 
@@ -45,7 +39,7 @@ class NamedParts:
         self.parameters: dict[str, Tensor] = {
             name: part
             for name, part in outer.items()
-            if _is_parameter(part) or (name in declared and isinstance(part, Tensor))
+            if is_parameter(part) or (name in declared and isinstance(part, Tensor))
         }
         self.generators = {
             name: part for name, part in outer.items() if rng.is_generator(part) and not rng.is_global(part)
@@ -84,20 +78,12 @@ class NamedParts:
             if own:
                 module.load_state_dict(own, strict=False)
 
-    def load_state_dict(self, state: State) -> None:
-        self.load_weights(state["weights"])
-        for name, saved in state["generators"].items():
-            if name in self.generators:
-                rng.set_state(self.generators[name], saved)
-
 
 class PolicyParts(NamedParts):
     """The parts of a policy: those that are `declared`, under those names, and all others that it refers to."""
 
     def __init__(self, policy: Policy | None, declared: Mapping[str, Any] | None = None) -> None:
-        if isinstance(policy, Mapping) and is_by_group(policy):  # What groups share is named after the first of them.
-            policy = {group: policy[group] for group in sorted(policy, key=str)}
-        self._policy, self.reach = policy, Reach(policy, _OPAQUE)
+        self.reach, self._declared = PolicyReach(policy), declared or {}
         super().__init__(self.reach.objects, declared)
 
     def pools(self) -> dict[str, Any]:
@@ -106,41 +92,23 @@ class PolicyParts(NamedParts):
         return {
             name: value
             for name, value in self.reach.objects.items()
-            if type(value) in (list, collections.deque, dict, collections.OrderedDict)
-            and id(value) not in inside_modules
-            and value is not self._policy
-            and all(type(key) in (int, str) and isinstance(item, Module) for key, item in members(value).items())
+            if is_pool(value) and id(value) not in inside_modules and value is not self.reach.policy
         }
 
     def arrays(self) -> dict[str, Tensor]:
         """Return views of the other tensors and NumPy arrays that the policy's code reads, such as a Q-table."""
-        found: dict[str, Any] = {}
-        for name, value in self.reach.objects.items():
-            if isinstance(value, Tensor | np.ndarray | TensorDictBase) and self.reach.is_read(name):
-                leaves = value.items(True, True) if isinstance(value, TensorDictBase) else [((), value)]
-                found |= {".".join((name, *as_key(key))): leaf for key, leaf in leaves}
         weights = {id(value) for value in self.weights().values()}
+        found = {name: place.get() for name, place in self.reach.used.items()}
         views = {name: _writable_view(value) for name, value in found.items() if id(value) not in weights}
         return {name: view for name, view in views.items() if view is not None}
 
-    def load_arrays(self, state: State) -> None:
-        """Copy in the saved arrays that have a place of their shape here. Others, such as a cache, stay as they are."""
-        saved = state.get("arrays", {})
-        for name, own in self.arrays().items() if saved else ():
-            was = saved.get(name)
-            if was is not None and (was.shape, was.dtype) == (own.shape, own.dtype) and not was.equal(own.cpu()):
-                with torch.inference_mode():  # Only so can a tensor that was made in this mode be written.
-                    own.copy_(was)
-
-    def load_state_dict(self, state: State) -> None:
-        self.load_arrays(state)
-        super().load_state_dict(state)
-
-    def state_dict(self) -> State:
+    def state_dict(self, first: dict[str, Any]) -> State:
+        """Return the policy's state. `first` holds the `outlines` of its values when the run began."""
         names = {id(layer): name for name, layer in self.layers().items()}
         return {
             "weights": {name: None if is_lazy(value) else value for name, value in self.weights().items()},
             "arrays": self.arrays(),
+            "values": saved_values(self.reach, first),
             "generators": {name: rng.get_state(generator) for name, generator in self.generators.items()},
             "pools": {
                 name: {key: names.get(id(eager(item))) for key, item in members(pool).items()}
@@ -148,14 +116,44 @@ class PolicyParts(NamedParts):
             },
         }
 
-    def other_namings(self) -> list[NamedParts]:
-        """Return the parts as a state names them that was saved with none declared, or by the shallow search alone."""
-        return [NamedParts(self.reach.objects), NamedParts(nearby(self._policy, _OPAQUE, through_compiled=False))]
+    def as_saved(self, state: State) -> NamedParts:
+        """Return the parts to which the names in `state` lead, under those names."""
+        saved = [*map(eager_name, state["weights"]), *state["generators"]]
+        starts = tuple(f"{name}." for name in saved)
+        declared = {
+            name: part for name, part in self._declared.items() if any(s.startswith(f"{name}.") for s in starts)
+        }
+        return NamedParts(self.reach.objects_along(saved), declared)
+
+    def load_state_dict(self, state: State, exact: bool = True) -> None:
+        """Copy in what has a place here. An array of another shape, such as a cache, stays as it is."""
+        load_values(self.reach, state["values"], exact)
+        for name, was in state["arrays"].items():
+            own = _writable_view(place.get()) if (place := self.reach.find(name)) else None
+            if own is not None and (was.shape, was.dtype) == (own.shape, own.dtype):
+                write(own, was.to(own.device))
+        saved = self.as_saved(state)
+        saved.load_weights(state["weights"])
+        for name in saved.generators.keys() & state["generators"].keys():
+            rng.set_state(saved.generators[name], state["generators"][name])
 
     def take_streams(self, earlier: "PolicyParts") -> None:
         """Let the generators go on from where those of an `earlier` copy of the policy are."""
         for name in self.generators.keys() & earlier.generators.keys():
             rng.set_state(self.generators[name], rng.get_state(earlier.generators[name]))
+
+
+def is_pool(value: Any) -> bool:
+    """Say whether `value` is a list, a deque or a dict that holds only modules, or nothing."""
+    return type(value) in (list, collections.deque, dict, collections.OrderedDict) and all(
+        type(key) in (int, str) and isinstance(item, Module) for key, item in members(value).items()
+    )
+
+
+def is_network(value: Any) -> bool:
+    """Say whether `value` is a module or a parameter, or a plain container with one."""
+    items = members(value).values() if isinstance(value, dict | list | tuple | collections.deque) else [value]
+    return any(isinstance(item, Module | torch.nn.Parameter) for item in items)
 
 
 def members(pool: Any) -> dict[Any, Any]:
@@ -187,6 +185,7 @@ def _writable_view(value: Any) -> Tensor | None:
     return value if value.layout == torch.strided and 0 not in value.stride() else None
 
 
-def _is_parameter(value: object) -> bool:
+def is_parameter(value: object) -> bool:
+    """Say whether `value` is a tensor that an optimiser may train."""
     trainable = isinstance(value, Tensor) and value.requires_grad and value.is_leaf
     return trainable or isinstance(value, torch.nn.Parameter)

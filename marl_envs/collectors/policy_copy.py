@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from marl_envs.collectors.policies import NamedParts, NotPartOfAPolicy, PolicyParts
-from marl_envs.collectors.policy_state import PolicyState, shapes_of
-from marl_envs.collectors.variables import Assignment, assignments_for, import_modules
+from marl_envs.collectors.policies import PolicyParts
+from marl_envs.collectors.policy_globals import Assignment, assignments_for
+from marl_envs.collectors.policy_paths import NotPartOfAPolicy
+from marl_envs.collectors.policy_state import PolicyState
 from marl_envs.envs.policy import Policy, modules_of
-from marl_envs.saving import State
 from marl_envs.workers.pickling import Codec
 
 
@@ -31,10 +31,9 @@ class _Content(NamedTuple):
 
     policy: Policy | None
     declared: dict[str, Any]
-    hidden: list[Any]
     weights: dict[str, Any]
     training: dict[str, bool]
-    local_imports: set[str]
+    first: dict[str, Any]
     assignments: list[Assignment]
 
 
@@ -57,9 +56,7 @@ class PolicyCopy:
                 f"{lazy[0]} is still lazy, so each worker would make up its own. Call the policy once on env.reset()."
             )
         assignments = assignments_for(parts.reach)
-        content = _Content(
-            policy, state.declared, state.hidden, weights, training, parts.reach.local_imports, assignments
-        )
+        content = _Content(policy, state.declared, weights, training, state.first, assignments)
         codec = _codec(to_cpu)
         try:
             try:
@@ -74,21 +71,11 @@ class PolicyCopy:
         return cls(version, pickled, tuple(codec.ours.values()))
 
 
-class UnsentWeights(Exception):
-    """A worker's call of the policy used weights that did not come from the parent. That step was not taken."""
-
-    def __init__(self, description: str, sample: State) -> None:
-        super().__init__(description, sample)
-        self.description, self.sample = description, sample
-
-
 class WorkerPolicyState(PolicyState):
     """Opens the copies that a worker is sent, and lets the policy play no other weights than theirs."""
 
     def __init__(self) -> None:
-        super().__init__(None)
-        self._unsent: list[Any] = []
-        """What calls have used that was not sent. The parent's hidden parts are matched with these."""
+        super().__init__(None, None)
         self.generators: dict[str, Any] = {}
         """Those of the copy that was opened last."""
         self._imported: dict[str, Tensor] | None = None
@@ -98,8 +85,9 @@ class WorkerPolicyState(PolicyState):
         content: _Content = Codec().loads(copy.pickled)
         policy, weights = content.policy, content.weights
         sent = {id(value) for value in weights.values()}
-        import_modules(content.local_imports)
         if self._imported is None:
+            for assignment in content.assignments:
+                assignment.owner()
             imported = PolicyParts(policy).weights() if content.assignments else {}
             self._imported = {name: w for name, w in imported.items() if isinstance(w, Tensor) and id(w) not in sent}
         for name, weight in self._imported.items():
@@ -107,7 +95,7 @@ class WorkerPolicyState(PolicyState):
                 weight.detach().copy_(weights[name])
         for assignment in content.assignments:
             assignment.apply()
-        self.declared, self.hidden = content.declared, self._counterparts(content.hidden)
+        self.declared, self.first = content.declared, content.first
         parts = self.parts(policy)
         _load_what_was_imported(parts, weights)
         for name, layer in parts.layers().items():
@@ -119,26 +107,14 @@ class WorkerPolicyState(PolicyState):
         self.generators = parts.generators
         return policy
 
-    def _counterparts(self, hidden: list[Any]) -> list[Any]:
-        """Pair the parent's hidden parts with those that calls here have used: by shape, then in order of use."""
-        paired = []
-        for part in hidden:
-            theirs, ours = (
-                [each for each in side if _shapes(each) == _shapes(part)] for side in (hidden, self._unsent)
-            )
-            position = next(index for index, each in enumerate(theirs) if each is part)
-            paired.append(ours[position] if len(ours) == len(theirs) else part)
-            if paired[-1] is not part:
-                NamedParts({"part": paired[-1]}).load_weights(NamedParts({"part": part}).weights())
-        return paired
-
-    def _on_new_weights(self, policy: Policy, found: list[Any], sample: State) -> None:
-        # Parts of one shape that different calls use cannot be told apart, so those are never paired.
-        earlier = [_shapes(part) for part in self._unsent]
-        self._unsent += [part for part in found if _shapes(part) not in earlier]
-        self._calls = 0
-        first = found[0]
-        raise UnsentWeights(f"a Parameter {list(first.shape)}" if isinstance(first, Tensor) else repr(first), sample)
+    def _on_new_weights(self, found: dict[int, Any]) -> None:
+        self._calls = 0  # The next call is watched too.
+        raise ValueError(
+            f"The policy uses a parameter of shape {list(next(iter(found.values())).shape)} that this worker built "
+            "itself, so it would not play the weights that you train. Keep that network in an attribute, a closure or "
+            "a global of the policy, as policy_state= cannot put it behind a cache. If the policy builds it on its "
+            "first call, call the policy once on env.reset()."
+        )
 
 
 def _load_what_was_imported(parts: PolicyParts, weights: Mapping[str, Any]) -> None:
@@ -157,10 +133,6 @@ def _load_what_was_imported(parts: PolicyParts, weights: Mapping[str, Any]) -> N
 def _only_in(weights: Mapping[str, Any], others: Mapping[str, Any]) -> list[str]:
     ids = {id(value) for value in others.values()}
     return [name for name, value in weights.items() if name not in others and id(value) not in ids]
-
-
-def _shapes(part: Any) -> tuple[str, dict[str, Any]]:
-    return type(part).__qualname__, shapes_of(NamedParts({"part": part}).weights())
 
 
 def _codec(to_cpu: bool = False) -> Codec:

@@ -1,6 +1,5 @@
 """What the multi-process and Ray collectors share, which is all but the transport."""
 
-import collections
 import functools
 import secrets
 from abc import abstractmethod
@@ -15,7 +14,7 @@ from tensordict.nn import InteractionType, interaction_type
 from marl_envs.collectors.base import BatchSize, CollectorBase, ResetOptions, open_collectors
 from marl_envs.collectors.interrupts import BackgroundJob
 from marl_envs.collectors.policies import placed
-from marl_envs.collectors.policy_copy import PolicyCopy, UnsentWeights
+from marl_envs.collectors.policy_copy import PolicyCopy
 from marl_envs.collectors.resuming import (
     Progress,
     exact_state,
@@ -47,7 +46,6 @@ _CONSEQUENCE = (
     "Its unfinished batch is dropped, and its open episodes end as truncated, on a frame that is marked `lost` and has "
     "`mask` False. The new envs get fresh seeds and trajectory ids."
 )
-_MOST_RESENDS = 3
 
 
 class PooledCollector(CollectorBase):
@@ -108,7 +106,6 @@ class PooledCollector(CollectorBase):
         self._asked: set[int] = set()
         self._job: BackgroundJob | None = None
         self._interaction: InteractionType | None = None
-        self._resends: collections.Counter[int] = collections.Counter()
         """How often each worker has met weights that it was not sent, since its last batch."""
         self._pool = self._start_pool([self._builder(index) for index in range(count)], timeout, start_method)
         try:
@@ -254,24 +251,10 @@ class PooledCollector(CollectorBase):
             self._ask(first)
 
     def _recovered(self, index: int, answer: Any) -> bool:
-        """Replace a lost worker, or find the weights that it lacks. Return whether it must be asked again."""
+        """Replace a worker if it is lost. Return whether it must be asked again."""
         if isinstance(answer, WorkerError):
             self._replace(index)
-        elif isinstance(answer, UnsentWeights):
-            self._find_unsent(index, answer)
-        return isinstance(answer, WorkerError | UnsentWeights)
-
-    def _find_unsent(self, index: int, unsent: UnsentWeights) -> None:
-        """Call the policy here on the worker's input, to see which weights it uses, and copy it again."""
-        self._resends[index] += 1
-        if self._resends[index] > _MOST_RESENDS or self.policy is None:
-            del self._resends[index]
-            raise ValueError(
-                f"In worker {index} the policy uses weights of that worker's own, in {unsent.description}. Keep that "
-                "network in an attribute, a closure or a global of the policy, so that it can be sent."
-            )
-        self._policy_state.try_out(self.policy, unsent.sample)
-        self._copy = self._copied(self.policy_version)
+        return isinstance(answer, WorkerError)
 
     def _ask(self, index: int) -> None:
         episodes = self.episodes_per_batch
@@ -298,7 +281,6 @@ class PooledCollector(CollectorBase):
     def _note_delivery(self, index: int, batch: WorkerBatch) -> None:
         self._delivered[index], self._episodes[index] = batch.number + 1, batch.episodes
         self._open_episodes[index] = batch.open_episodes
-        self._resends.pop(index, None)
         self._orders.pop(index, None)
 
     def _from_each(self, send: Callable[[int], None]) -> list[Any]:
@@ -381,7 +363,7 @@ class PooledCollector(CollectorBase):
     def _state_with(self, workers: list[State]) -> State:
         return {
             "workers": workers,
-            "policy": self._policy_state.state_dict(self.policy),
+            "policy": self._policy_state.state_dict(self.policy, exact=False),
             "policy_version": self.policy_version,
             "frames": self.frames,
             "seed": self._seed,
@@ -392,7 +374,7 @@ class PooledCollector(CollectorBase):
     def _restore(self, state: State) -> None:
         workers = [sealed["state"] for sealed in state["workers"]]
         # The workers play the weights of the last update, which the policy here may have moved on from.
-        with self._policy_state.with_weights(self.policy, workers[0]["policy"]):
+        with self._policy_state.with_state(self.policy, workers[0]["policy"]):
             copy = self._copied(state["policy_version"])
         with self._pool.starting():
             self._from_each(lambda index: self._pool.send(index, "load", copy, state["workers"][index]))

@@ -12,7 +12,7 @@ from marl_envs import rng
 from marl_envs.collectors.base import BatchSize, steps_per_batch
 from marl_envs.collectors.collector import Collector
 from marl_envs.collectors.episodes import frame_forms, joined_frames
-from marl_envs.collectors.policy_copy import PolicyCopy, UnsentWeights, WorkerPolicyState
+from marl_envs.collectors.policy_copy import PolicyCopy, WorkerPolicyState
 from marl_envs.envs import EnvBase
 from marl_envs.envs.checkpoint import opened
 from marl_envs.envs.flat_specs import LOST
@@ -140,7 +140,7 @@ class WorkerCollector(Collector):
         random_steps: int,
         episodes: int | None,
         interaction: InteractionType | None,
-    ) -> WorkerBatch | UnsentWeights:
+    ) -> WorkerBatch:
         """Return batch `number`: the last one again, if an error kept the parent from taking it.
 
         `episodes` is this worker's share, if batches hold whole episodes.
@@ -151,11 +151,8 @@ class WorkerCollector(Collector):
             return last
         if not self._time:
             self._take_statistics(statistics)
-        try:
-            with set_interaction_type(interaction):
-                leaves, nodes, places = self._play(random_steps, episodes)
-        except UnsentWeights as unsent:
-            return unsent
+        with set_interaction_type(interaction):
+            leaves, nodes, places = self._play(random_steps, episodes)
         content = self._packed(self._marked(leaves), last)
         self._lost_episodes = None
         self._last_batch = WorkerBatch(

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from marl_envs import upgrade
 from marl_envs.envs.run_state import Options, loaded_options, saved_setting
 from marl_envs.envs.stepper import Stepper, saved_copies, saved_size
 from marl_envs.envs.wrapper_stepper import WrapperStepper
-from marl_envs.saving import State, checksum, load_or_roll_back, require_readable, seal, unseal
+from marl_envs.saving import State, checksum, load_or_roll_back, readable, seal, unseal
 from marl_envs.seeds import copy_seed
 
 Sealed = Mapping[str, Any]
@@ -25,23 +26,12 @@ def saved(stepper: Stepper, exact: bool) -> State:
 
 def opened(stepper: Stepper, sealed: Sealed) -> State:
     """Return the state in `sealed`, if this env can go on from it exactly."""
-
-    def compared(name: str) -> bool:
-        # Info may have grown, and earlier releases left out a game's dict of state.
-        is_new_state = name.startswith("spec of ('state', ") and name not in sealed["source"]
-        is_moved = masks_have_moved and ("'action_mask'" in name or "'observation'" in name)
-        return name != "device type" and "'info'" not in name and not is_new_state and not is_moved
-
-    require_readable(sealed)
-    source = stepper.describe()
-    # The first release, which saved no count of steps, left a MultiBinary action's mask where the game had put it.
-    masks_have_moved = "steps" not in sealed["state"] and any(
-        "'action_mask'" in name and form != sealed["source"].get(name) for name, form in source.items()
-    )
+    sealed, source = readable(sealed), stepper.describe()
+    skipped = {"device type", *upgrade.specs_changed_since(sealed, source)}
     if "ledger" not in sealed["state"]:
         raise ValueError(f"This state was saved with exact=False, so it has no episodes. {INEXACT}")
     try:
-        return unseal(source, sealed, compared)
+        return unseal(source, sealed, lambda name: name not in skipped and "'info'" not in name)  # Info may grow.
     except ValueError as error:
         raise ValueError(f"{error} {INEXACT}") from None
 
@@ -82,7 +72,7 @@ def dealt_options(saved: list[State], own: list[State]) -> list[Options] | None:
     """
     try:
         theirs, ours = _options_of_each(saved), _options_of_each(own)
-    except (KeyError, ValueError):  # The state is older than reset options, or they could not be saved.
+    except (KeyError, ValueError):  # The state has no reset options, or they could not be saved.
         return None
     if not _differ(theirs):
         return None
@@ -117,7 +107,7 @@ class _Mark(NamedTuple):
     inner_version: int | None
 
 
-class Snapshot:
+class SavedEnv:
     """An env as it is now, to be put back so that a collector with open episodes in it sees no change."""
 
     def __init__(self, stepper: Stepper) -> None:

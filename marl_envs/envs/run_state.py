@@ -45,8 +45,8 @@ class RunState:
         return state
 
     def load_state_dict(self, env: Any, state: State) -> None:
-        """Restore the settings in `state` on `env`. Where an older state has none, the present ones stay."""
-        self.steps = state.get("steps", 0)
+        """Restore the settings in `state` on `env`. Where it has none, the present ones stay."""
+        self.steps = state["steps"]
         if "reset_options" in state:
             self.reset_options = loaded_options(state, self.reset_options or None)
         if "attributes" in state:

@@ -85,16 +85,6 @@ class BuiltOnFirstCall:
         return run(td, self.net)
 
 
-@functools.cache
-def opponent(number):
-    return network()
-
-
-class RotatingBehindACache:
-    def __call__(self, td):
-        return run(td, opponent(int(td["agents", "observation"].max())))
-
-
 EPSILON = 1.0
 CONFIG = types.SimpleNamespace(rates={"noise": 1.0}, lock=threading.Lock())
 

@@ -1,6 +1,9 @@
 """The policy that plays, and that is saved, is the policy that was trained."""
 
 import collections
+import functools
+import itertools
+import types
 
 import numpy as np
 import pytest
@@ -44,8 +47,6 @@ CASES = {
     "helper's global": lambda: (hideouts.through_a_helper, lambda: hideouts.NET),
     "deque": lambda: (hideouts.newest_opponent, lambda: hideouts.POOL[-1]),
     "computed name": lambda: (hideouts.by_name, lambda: hideouts.NET),
-    "cache": lambda: (hideouts.behind_a_cache, hideouts.cached),
-    "built on first call": lambda: on_itself(hideouts.BuiltOnFirstCall()),
     "parametrized": lambda: wrapped(nn.utils.parametrizations.weight_norm),
     "keeps an output": lambda: wrapped(with_a_graph),
     "compiled module": lambda: compiled("module"),
@@ -85,11 +86,9 @@ def test_workers_play_the_parents_weights_and_a_checkpoint_has_them(case):
 @cases
 def test_a_checkpoint_loads_into_a_policy_that_was_never_called(case):
     policy, net = CASES[case]()
-    net()  # The cache is full for the saver, and empty for the loader.
     collector = me.Collector(arena, policy, frames_per_batch=4)
     saved, state = next(collector), through_a_file(collector.state_dict())
     train(net())
-    hideouts.cached.cache_clear()
     collector = me.Collector(arena, CASES[case]()[0], frames_per_batch=4)
     collector.load_state_dict(state)
     assert next(collector)["value"].equal(saved["value"])
@@ -145,18 +144,46 @@ def test_a_pool_that_grows_is_sent_and_restored(monkeypatch):
     assert len(hideouts.POOL) == 3 and hideouts.POOL[2].weight.equal(unpublished.weight)
 
 
-def test_weights_that_cannot_be_sent_are_refused_by_name():
-    collector = me.MultiSyncCollector([arena], hideouts.RotatingBehindACache(), frames_per_batch=8)
-    with collector, pytest.raises(ValueError, match=r"weights of that worker's own, in Linear\(in_features=1"):
-        next(collector)
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [lambda: hideouts.behind_a_cache, hideouts.BuiltOnFirstCall])
+def test_a_worker_refuses_weights_that_it_was_not_sent(build):
+    with me.MultiSyncCollector([arena], build(), frames_per_batch=8) as collector:
+        for _ in range(2):
+            with pytest.raises(ValueError, match=r"parameter of shape \[1, 1\] that this worker built"):
+                next(collector)
 
 
 @pytest.mark.slow
-def test_hidden_weights_are_found_beside_compiled_code():
+def test_a_worker_refuses_them_beside_compiled_code():
     double = torch.compile(lambda value: 2 * value, backend="eager")
     policy = lambda td: run(td, lambda ones: double(hideouts.cached()(ones)) / 2)  # noqa: E731
-    with me.MultiAsyncCollector([arena], policy, frames_per_batch=2) as collector:
-        assert_plays(next(collector), hideouts.cached())
+    collector = me.MultiAsyncCollector([arena], policy, frames_per_batch=2)
+    with collector, pytest.raises(ValueError, match="that this worker built"):
+        next(collector)
+
+
+def test_a_network_behind_a_cache_is_saved_once_it_is_declared():
+    def collector(**options):
+        return me.Collector(arena, hideouts.behind_a_cache, frames_per_batch=2, **options)
+
+    next(undeclared := collector())
+    with pytest.raises(RuntimeError, match="policy_state="):
+        undeclared.state_dict()
+    declared = collector(policy_state={"actor": hideouts.cached()})
+    saved, state = next(declared), declared.state_dict()
+    train(hideouts.cached())
+    declared.load_state_dict(state)
+    assert next(declared)["value"].equal(saved["value"])
+
+
+def test_a_network_that_the_first_call_builds_is_saved_and_loads_after_a_call():
+    saver, loader = (me.Collector(arena, hideouts.BuiltOnFirstCall(), frames_per_batch=2) for _ in range(2))
+    next(saver)
+    with pytest.raises(ValueError, match="call it once before loading"):
+        loader.load_state_dict(saver.state_dict())
+    me.evaluate(arena, loader.policy, episodes=1)
+    loader.load_state_dict(saver.state_dict())
+    assert_plays(next(loader), saver.policy.net)
 
 
 def test_settings_in_imported_modules_arrive(monkeypatch):
@@ -196,7 +223,7 @@ def test_a_state_without_declarations_loads_with_them():
 def test_a_state_of_the_first_release_loads_though_it_lacks_a_network():
     collector = me.Collector(arena, hideouts.InSlots(), frames_per_batch=2)
     state = collector.state_dict()
-    state["state"]["policy"] = {"weights": {}, "generators": {}}
+    state["format_version"], state["state"]["policy"] = 1, {"weights": {}, "generators": {}}
     with pytest.warns(UserWarning, match="did not find policy.net.weight"):
         collector.load_state_dict(state)
 
@@ -215,3 +242,116 @@ def test_a_state_loads_with_or_without_compile(as_module):
     with me.MultiSyncCollector([arena], torch.compile(wrapped), frames_per_batch=2) as collector:
         collector.load_state_dict(state)
         assert (next(collector)["weights"] == 3).all() and isinstance(fresh, nn.Module) and fresh.first == 3
+
+
+class Remembering(nn.Module):
+    """Shows how many steps its episode has had, which it counts in one of several ways."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.log, self.device = way, [], "cpu"
+        self.hidden, self.total, self.counts, self.history = None, torch.zeros(()), {"calls": 0}, collections.deque()
+        self.helper = types.SimpleNamespace(calls=0)
+
+    def forward(self, td):
+        self.log.append(td.shape)
+        if self.way == "tensor":
+            self.hidden = torch.zeros(()) if self.hidden is None else self.hidden + 1
+            value = self.hidden
+        elif self.way == "in place":
+            value = self.total.add_(1) - 1
+        elif self.way == "dict":
+            counts = self.counts
+            value, counts["calls"] = counts["calls"], counts["calls"] + 1
+        elif self.way == "history":
+            value = len(self.history)
+            self.history.append(torch.ones(1))
+        elif self.way == "helper":
+            value, self.helper.calls = self.helper.calls, self.helper.calls + 1
+        else:
+            value = self.late = getattr(self, "late", -1) + 1
+        return hideouts.play(td, float(value)).to(self.device)
+
+
+def counting_in_a_closure():
+    calls = -1
+
+    def policy(td):
+        nonlocal calls
+        calls += 1
+        return hideouts.play(td, float(calls))
+
+    return policy
+
+
+WAYS = ("tensor", "in place", "dict", "history", "helper", "late attribute")
+COUNTERS = {way: functools.partial(Remembering, way) for way in WAYS} | {"closure": counting_in_a_closure}
+counters = pytest.mark.parametrize("build", COUNTERS.values(), ids=COUNTERS)
+
+
+def counts(batch):
+    return batch["value"].reshape(-1, batch.shape[-1])[0].tolist()
+
+
+@counters
+def test_neither_a_dry_run_nor_an_evaluation_moves_a_policys_own_state(build):
+    policy = build()
+    me.evaluate(arena, policy, episodes=2)
+    collector = me.Collector(arena, policy, frames_per_batch=4, init_random_frames=4)
+    next(collector)
+    assert counts(next(collector)) == [0, 1]
+    me.evaluate(arena, policy, episodes=2)
+    assert counts(next(collector)) == [2, 3]
+
+
+def test_an_evaluation_keeps_what_the_policy_logs():
+    me.evaluate(arena, policy := Remembering("tensor"), episodes=2)
+    assert policy.log and policy.hidden is None
+
+
+@counters
+@pytest.mark.parametrize("in_workers", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_checkpoint_has_a_policys_own_state(build, in_workers):
+    def collector():
+        kind, env = (me.MultiSyncCollector, [arena]) if in_workers else (me.Collector, arena)
+        return kind(env, build(), frames_per_batch=4)
+
+    with collector() as first, collector() as second:
+        next(first)
+        state = through_a_file(first.state_dict())
+        assert counts(next(first)) == [2, 3]
+        for loader in (first, second):
+            loader.load_state_dict(state)
+            assert counts(next(loader)) == [2, 3]
+
+
+def test_a_setting_that_the_run_never_changed_is_the_loaders_to_choose():
+    saver, loader = (me.Collector(arena, Remembering("helper"), frames_per_batch=4) for _ in range(2))
+    next(saver)
+    loader.policy.device = "meta"
+    loader.load_state_dict(saver.state_dict(), exact=False)
+    assert (loader.policy.device, loader.policy.helper.calls, loader.policy.log) == ("meta", 2, [])
+
+
+def test_a_policy_that_draws_from_an_iterator_is_refused_before_its_place_is_lost():
+    numbers = itertools.count()
+    collector = me.Collector(arena, policy := lambda td: hideouts.play(td, float(next(numbers))), frames_per_batch=4)
+    for refused in (collector.state_dict, lambda: me.evaluate(arena, policy)):
+        with pytest.raises(RuntimeError, match="iterator policy.numbers"):
+            refused()
+    assert counts(next(collector)) == [0, 1]
+
+
+@pytest.mark.parametrize("saved_as", ["policy.net", "policy.actor"])
+def test_a_network_with_two_names_loads_under_either(saved_as):
+    def build():
+        net = actor = network()
+        return me.Collector(arena, lambda td: run(td, actor or net), frames_per_batch=2), net
+
+    (saver, trained), (loader, _) = build(), build()
+    state = saver.state_dict()
+    weights = {f"{saved_as}.{name}": value for name, value in trained.state_dict().items()}
+    assert len(weights) == len(state["state"]["policy"]["weights"])
+    state["state"]["policy"]["weights"] = weights
+    loader.load_state_dict(state)
+    assert_plays(next(loader), trained)

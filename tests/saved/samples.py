@@ -112,15 +112,15 @@ class League:
         return td.set(("agents", "action"), torch.randint(3, td["agents"].shape))
 
 
-def cached_policy(seed):
-    """Only a cache holds its network."""
+def with_a_cached_network(seed):
+    """Only a cache holds the policy's network. The second release found it undeclared, by watching a call."""
     network = functools.cache(lambda: constant_layer(seed + 0.25))
 
     def policy(td):
         td["agents", "logits"] = network()(td["agents", "observation"])
         return td.set(("agents", "action"), torch.randint(3, td["agents"].shape))
 
-    return policy
+    return me.Collector(Walk(), policy, frames_per_batch=6, seed=seed, policy_state={"actor": network()})
 
 
 def table_policy(seed):
@@ -274,7 +274,7 @@ BUILDERS = {
     "compiled_policy": lambda seed: me.Collector(Walk(), Wanderer(seed), frames_per_batch=14, seed=seed, compile=True),
     "deep_policy": lambda seed: me.Collector(Walk(), Deep(seed), frames_per_batch=6, seed=seed),
     "pool_of_opponents": lambda seed: me.Collector(Walk(), League(seed), frames_per_batch=6, seed=seed),
-    "cached_policy": lambda seed: me.Collector(Walk(), cached_policy(seed), frames_per_batch=6, seed=seed),
+    "cached_policy": with_a_cached_network,
     "table_policy": lambda seed: me.Collector(Walk(), table_policy(seed), frames_per_batch=6, seed=seed),
     "game_with_a_counter": lambda seed: GymEnv(Levels(), seed=seed),
     "game_with_an_iterator": lambda seed: GymEnv(IteratedLevels(itertools.cycle([5, 3, 8, 1, 9])), seed=seed),
