@@ -1,6 +1,7 @@
 import importlib
 import math
 import pickle
+import sys
 
 import mpe2  # noqa: F401 (it registers its games)
 import numpy as np
@@ -123,3 +124,10 @@ def test_the_env_decides_the_kind_of_action_and_the_task_pickles():
 def test_what_benchmarl_cannot_train_is_refused(env, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         MarlEnvsTask(env, 4, **options).supports_discrete_actions()
+
+
+def test_importing_the_task_leaves_torchrl_as_it_was():
+    modules = [vars(module) for name, module in sys.modules.items() if name.partition(".")[0] == "torchrl"]
+    q_values = {own["QValueModule"] for own in modules if "QValueModule" in own}
+    assert q_values == {benchmarl.algorithms.iql.QValueModule.func}
+    assert not any("SyncDataCollector" in own for own in modules)
