@@ -1,4 +1,4 @@
-"""The flat form that data has inside the core, and the way to and from a TensorDict.
+"""The flat form of data inside the core, a dict from tuple key to tensor, and its conversion to a TensorDict.
 
 A TensorDict operation costs tens of microseconds, so one is built only where user code will see it.
 """
@@ -29,7 +29,7 @@ class Form(NamedTuple):
 
 
 def forms_of(leaves: Mapping[Key, Any]) -> dict[Key, Form]:
-    """Return the form of each tensor, or of each spec."""
+    """Return the shape and dtype of each tensor, or of each spec."""
     return {key: Form(leaf.shape, leaf.dtype) for key, leaf in leaves.items()}
 
 
@@ -103,7 +103,7 @@ def owner(key: Key, among: Mapping[Key, object]) -> Key:
 
 
 def split_next(leaves: Leaves) -> tuple[Leaves, Leaves]:
-    """Part a transition's leaves into those before the step and those under "next", without that prefix."""
+    """Split a transition's leaves into those before the step and those under "next", without that prefix."""
     now: Leaves = {}
     after: Leaves = {}
     for key, value in leaves.items():
@@ -126,7 +126,7 @@ def cloned(leaves: Leaves) -> Leaves:
 def to_host(tensor: Tensor) -> np.ndarray:
     """Return `tensor` as an array, which shares its memory if it is on the CPU."""
     try:
-        return tensor.numpy()  # A third of the time of the other call.
+        return tensor.numpy()  # This takes a third of the time of `force=True`.
     except (RuntimeError, TypeError):
         return tensor.numpy(force=True)
 

@@ -80,7 +80,7 @@ def usable_cores() -> int:
 def _limits(peak_will_do: bool = False) -> Iterator[_Limit]:
     if sys.platform == "linux":
         mapped, resident, _, _, _, data, _ = (int(n) * mmap.PAGESIZE for n in (_PROC / "statm").read_text().split())
-    elif peak_will_do:  # macOS gives the peak, in bytes, at no cost. For the present use it takes another process.
+    elif peak_will_do:  # macOS reports the peak use cheaply. Only the `ps` command reports the current use.
         mapped = resident = data = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     else:
         mapped = resident = data = 1024 * int(

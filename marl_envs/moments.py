@@ -1,5 +1,6 @@
 """Means and variances that take in data a batch at a time."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypedDict
 
@@ -12,7 +13,7 @@ from marl_envs.leaves import supported_dtype
 class Moments(TypedDict):
     """A count, means and variances, in float64 where the device has it.
 
-    While they run, `count` is `[pools, 1, 1]` and the others are `[pools, 1, features]`.
+    In running statistics, `count` is `[pools, 1, 1]` and the others are `[pools, 1, features]`.
     """
 
     count: Tensor
@@ -28,7 +29,7 @@ def measured(samples: Tensor, counted: Tensor | None) -> Moments:
     else:
         count, samples = counted.sum(1, keepdim=True, dtype=wide), torch.where(counted, samples, 0)
     size = count.clamp(min=1)
-    # Two passes, the second of which mends the rounding of the first, so that the samples can stay in single precision.
+    # A second pass corrects the rounding error of the first, so that the samples can stay in single precision.
     rough = (samples.sum(1, keepdim=True) / size).to(samples.dtype)
     errors = samples - rough if counted is None else torch.where(counted, samples - rough, 0)
     shift = errors.sum(1, keepdim=True) / size
@@ -46,11 +47,8 @@ def merged(first: Moments, second: Moments) -> Moments:
 
 
 def pooled(parts: Sequence[Moments]) -> Moments:
-    """Return the moments of all `parts` together. They have one shape."""
-    total = parts[0]
-    for part in parts[1:]:
-        total = merged(total, part)
-    return total
+    """Return the moments of all `parts` together. All parts must have the same shape."""
+    return functools.reduce(merged, parts)
 
 
 class Share(NamedTuple):

@@ -25,7 +25,7 @@ def parameters(factory: Callable[..., Any]) -> dict[str, Parameter]:
 def simulator_options(env: EnvBase) -> dict[str, Parameter]:
     """Return the options of the simulator in an adapter.
 
-    An object that takes its options as `**kwargs` declares none, so its plain attributes stand in for them.
+    An object that takes its options as `**kwargs` declares none, so its plain attributes count as its options.
     """
     found: dict[str, Parameter] = {}
     holders = [(getattr(env, "unwrapped", env), False)]

@@ -11,10 +11,10 @@ _SPARES = 2
 
 
 class Recycler:
-    """Hands out arrays for `torch.from_numpy`. New pages take several times longer to come by than to fill.
+    """Allocates arrays for `torch.from_numpy`. Getting new pages takes several times longer than filling them.
 
     The memory counts as free once the returned array object is gone. A tensor, and every view of it, keeps that
-    object alive; a NumPy view of the array does not, so none may be handed on.
+    object alive; a NumPy view of the array does not, so callers must not pass one on.
     """
 
     def __init__(self) -> None:

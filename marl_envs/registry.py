@@ -69,7 +69,7 @@ def make(
 
 
 def _for_workers(adapter: Any, name: str, options: dict[str, Any]) -> list[str]:
-    """List the options that are for the `ParallelEnv`. To see whether the game has them too, one copy is built."""
+    """List the options that go to the `ParallelEnv`. This builds one copy, to see whether the game takes them."""
     keys = [key for key in _WORKER_OPTIONS if key in options and key not in parameters(adapter)]
     if not keys:
         return []

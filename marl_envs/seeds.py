@@ -16,7 +16,7 @@ def checked_seed(seed: int) -> int:
 
 
 def copy_seed(seed: int, index: int) -> int:
-    """Return the seed of copy `index` of a batch. Unlike `seed + index`, runs with near seeds share no streams."""
+    """Return the seed of copy `index` of a batch. With `seed + index`, runs with nearby seeds would share streams."""
     return _derived(seed, index)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 
 class Forwarding:
-    """Looks up the public attributes that an adapter lacks in its simulator, and refuses to hide one by a write."""
+    """Reads the attributes that an adapter lacks from its simulator, and refuses a write that would hide one."""
 
     _name = "unnamed"
 

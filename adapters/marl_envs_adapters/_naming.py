@@ -19,7 +19,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> ValueError:
 
 
 def describe_named(name: str, options: Mapping[str, Any]) -> str:
-    """Describe a game made by name, alike in every process.
+    """Describe a game by its name and options, in text that is the same in every process.
 
     >>> describe_named("mpe/simple-v3", {"max_cycles": 5, "render_mode": "human", "hook": len})
     'mpe/simple-v3(hook=builtin_function_or_method, max_cycles=5)'

@@ -26,8 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Or SDL prints an error as it looks for a display.
-    # A process of its own keeps stdout reserved to the end, as a simulator may print on its way out too.
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Otherwise SDL prints an error about the display.
+    # When this runs as a command, stdout is never restored, because a simulator may also print at exit.
     with reserved_stdout(restore=argv is not None) as write, warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say("warning", str(message))
         try:

@@ -23,10 +23,10 @@ class _Parser(argparse.ArgumentParser):
 def parse(words: Sequence[str]) -> argparse.Namespace:
     """Return the arguments, with `options` as a dict and `module` naming the module that runs the command."""
     parser = _parser()
-    # These are arguments of `make` too, so they may be spelt as options.
+    # `num_envs=4` means `--num-envs 4`, and likewise for the other arguments of `make`.
     pairs = (word.partition("=") for word in words)
     words = [_FLAG_OF_OPTION.get(key, key) + sign + value if sign else key for key, sign, value in pairs]
-    # argparse leaves over the options that come after a flag.
+    # argparse returns the `key=value` options that follow a flag as unknown arguments.
     args, rest = parser.parse_known_args(words)
     if unknown := [word for word in rest if word.startswith("-") or "options" not in args]:
         raise UsageError(f"unknown argument {unknown[0]!r}. See `marl-envs {args.command} --help`.")

@@ -31,7 +31,7 @@ def load(reference: str, otherwise: str = "") -> Callable[..., Any]:
         try:
             module = importlib.import_module(where)
         except ModuleNotFoundError as error:
-            if not f"{where}.".startswith(f"{error.name}."):  # The module is there, and lacks something.
+            if not f"{where}.".startswith(f"{error.name}."):  # The module exists, but one of its own imports failed.
                 raise
             raise CommandError(f"There is no module {where!r}, here or installed.{otherwise}") from None
     try:
@@ -73,12 +73,9 @@ def _import_file(file: Path) -> ModuleType:
 def _add_to_path(folder: Path, last: bool = False) -> None:
     """Make a folder's modules importable. It goes last if one of them would hide a module that workers need."""
     if str(folder) not in sys.path:
-        hides = (file.stem in sys.stdlib_module_names or _is_imported_from_elsewhere(file) for file in _modules(folder))
+        files = folder.glob("[!_]*.py")
+        hides = (file.stem in sys.stdlib_module_names or _is_imported_from_elsewhere(file) for file in files)
         sys.path.insert(len(sys.path) if last or any(hides) else 0, str(folder))
-
-
-def _modules(folder: Path) -> list[Path]:
-    return [file for file in folder.glob("*.py") if not file.stem.startswith("__")]
 
 
 def _is_imported_from_elsewhere(file: Path) -> bool:

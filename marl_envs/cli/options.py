@@ -10,7 +10,7 @@ from marl_envs.cli.output import CommandError
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf, "-inf": -math.inf}
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
-"""Booleans, except for an option that takes text."""
+"""These words are read as booleans, unless the option takes text."""
 
 
 def is_bare_text(text: str) -> bool:
@@ -47,7 +47,7 @@ def _types(parameter: Parameter | None) -> tuple[set[str], set[str]]:
     if parameter is None:
         return set(), set()
     annotation, default = parameter.annotation, parameter.default
-    # As text, because an annotation may be a string whose names exist for type checkers alone.
+    # The annotation is read as text, because it may be a string whose names only a type checker can resolve.
     text = "" if annotation is parameter.empty else annotation.__name__ if type(annotation) is type else str(annotation)
     names = re.findall(r"(\w+)(?![\w.])", re.sub(r"'[^']*'|\"[^\"]*\"", "str", text))
     synonyms = {"Optional": "None", "NoneType": "None"}

@@ -54,13 +54,13 @@ def _users_place(error: BaseException) -> str | None:
 
 @contextlib.contextmanager
 def reserved_stdout(restore: bool) -> Iterator[Callable[[str], None]]:
-    """Send all that is printed to stderr, also by C code and child processes. Yield the one way to the real stdout."""
+    """Redirect stdout to stderr, also for C code and child processes. Yield a function that writes to real stdout."""
     sys.stdout.flush()
     real = os.dup(1)
     os.dup2(2, 1)
 
     def write(text: str) -> None:
-        # A reader such as `head` may have left.
+        # A reader such as `head` may have closed the pipe.
         with contextlib.suppress(BrokenPipeError), open(real, "w", encoding="utf-8", closefd=False) as stream:
             stream.write(f"{text}\n" if text else "")
 

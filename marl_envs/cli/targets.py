@@ -35,7 +35,7 @@ class Target:
             self.natively_batched = self._size is not None
         else:
             declared, self.natively_batched = parameters(adapter), getattr(adapter, "natively_batched", False)
-        # What a bare word means depends on its option, and only a simulator that has been built shows its own.
+        # A word such as `no` is text or a boolean depending on the option's type, which only a built game reveals.
         unknown_words = {key for key, text in options.items() if key not in declared and is_bare_text(text)}
         self._options = {
             key: option_value(key, text, declared.get(key)) for key, text in options.items() if key not in unknown_words
@@ -70,7 +70,7 @@ class Target:
         return env
 
     def _simulator_options(self) -> dict[str, Parameter]:
-        # It may need an option that is left out here. The real build reports any other failure or warning.
+        # This build may fail for lack of an option. The real build reports any other failure or warning.
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), self.build(None, 0, 0) as env:
             return simulator_options(env)
         return {}

@@ -17,7 +17,7 @@ from marl_envs.workers import usable_cores
 _ROUNDS = 5
 _WARM_UP_STEPS = 10
 _NOISE = 0.05
-"""A gain smaller than this does not pay for more processes."""
+"""More workers are recommended only if they are faster by more than this fraction."""
 
 
 def run(args: Namespace) -> Report:
@@ -41,7 +41,7 @@ def run(args: Namespace) -> Report:
 
 
 def worker_counts(cores: int) -> list[int]:
-    """Return what is worth trying. One worker is not: it does the work of none, and pays for the messages.
+    """Return the numbers of workers to time. A single worker is left out, since it only adds the cost of messages.
 
     >>> worker_counts(1), worker_counts(2), worker_counts(12)
     ([0], [0, 2], [0, 2, 4, 8, 12])
@@ -60,7 +60,7 @@ def recommended(rates: Mapping[int, float]) -> int:
 
 @torch.no_grad()
 def steps_a_second(env: EnvBase, seconds: float) -> float:
-    """Return the steps of single envs a second, resets and checks included: the median of a few rounds."""
+    """Return the frames per second of random play, with resets and checks, as the median of a few rounds."""
     env.reset()
     loop = RolloutLoop(stepper_of(env), None)
     for _ in range(_WARM_UP_STEPS):

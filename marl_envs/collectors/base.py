@@ -84,7 +84,7 @@ class CollectorBase(NotPartOfAPolicy, ABC):
         return self
 
     def __next__(self) -> TensorDict:
-        """Collect a batch. After Ctrl-C or an error in the policy, the next call goes on from the same step."""
+        """Collect a batch. After Ctrl-C or an error in the policy, the next call continues from the same step."""
         self._require_open()
         if 0 <= self.total_frames <= self.frames:
             raise StopIteration
@@ -128,7 +128,7 @@ class CollectorBase(NotPartOfAPolicy, ABC):
         return self.frames_per_batch or int(batch.get(REAL_FRAMES).sum())
 
     def _random_steps(self, frames_before: int, envs: int) -> int:
-        """Return how many steps of `envs` envs the warm-up still lacks. Whole episodes are random if it lacks any."""
+        """Return how many more steps of `envs` envs must be random. If any must, a batch of episodes is all random."""
         return max(0, -((frames_before - self.init_random_frames) // envs))
 
     def _require_open(self) -> None:

@@ -130,7 +130,7 @@ class Collector(CollectorBase):
             name: np.zeros((*self._ids.shape, self._buffer.length), kind) for name, kind in _NOTES.items()
         }
         self._noted = 0
-        """The steps before this one have their notes in the batch already."""
+        """The batch already holds the `"collector"` keys of the steps before this one."""
         open_collectors.add(self)
 
     @property
@@ -172,7 +172,7 @@ class Collector(CollectorBase):
         self._buffer.finish()
 
     def state_dict(self, exact: bool = True) -> State:
-        """Return all that is needed to go on bit for bit, the policy's weights, memory and generators included.
+        """Return all that is needed to resume bit for bit, including the policy's weights, memory and generators.
 
         With `exact=False`, return only what `load_state_dict(state, exact=False)` needs. That works with any env, and
         after any error.
@@ -208,7 +208,7 @@ class Collector(CollectorBase):
         return seal(_SOURCE, state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], exact: bool = True) -> None:
-        """Go on from a `state_dict()`. State from another env, policy or format is refused, and nothing changes.
+        """Resume from a `state_dict()`. State from another env, policy or format is refused, and nothing changes.
 
         With `exact=False`, keep the weights, counters and statistics, and start new episodes with new ids. The state
         may then be from any kind of collector, with any number of envs, and its game need not replay.
@@ -261,7 +261,7 @@ class Collector(CollectorBase):
         self._loop.remember(self._loop.memory)
 
     def _use(self, policy: Policy | None, version: int) -> None:
-        """Play on with `policy`. A new copy takes over the streams of the last, which would otherwise start again."""
+        """Switch to `policy`. A new copy on `policy_device` takes over the generator states of the previous copy."""
         random_inputs_of(policy, self._stepper.specs)
         acting = placed(policy, self._policy_device)
         if acting is not policy or policy is not self.policy:
@@ -328,7 +328,7 @@ class Collector(CollectorBase):
         """Yield the loop that plays the rest of a batch, under the policy's streams and modes."""
         stepper = self._stepper
         stream = contextlib.nullcontext() if self._stream is None else self._stream.installed()
-        # Left to itself, a probabilistic module would take its mode and never explore.
+        # By default a probabilistic module takes the mode of its distribution, and would never explore.
         with stream, torch.no_grad(), set_interaction_type(interaction_type() or InteractionType.RANDOM):
             loop = self._loop or self._start(warming_up)
             _refuse_if_stepped_elsewhere(loop)
@@ -343,7 +343,7 @@ class Collector(CollectorBase):
         self._time = self._noted = 0
 
     def _store_notes(self, stop: int) -> None:
-        """Put the notes of the eager steps before `stop` into the batch."""
+        """Write the `"collector"` keys of the eager steps before `stop` into the batch."""
         for name, values in self._notes.items() if self._noted < stop else ():
             self._buffer.fill(("collector", name), values[..., self._noted : stop], self._noted)
 
@@ -443,6 +443,6 @@ def steppers_in_play() -> list[Stepper]:
 def _refuse_if_stepped_elsewhere(loop: RolloutLoop) -> None:
     if loop.stepped_elsewhere:
         raise RuntimeError(
-            "The env was stepped or reset since the last batch, so the open episodes cannot go on. "
+            "The env was stepped or reset since the last batch, so the open episodes cannot continue. "
             "Give other work an env of its own, or call the collector's reset()."
         )

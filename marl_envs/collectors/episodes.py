@@ -35,7 +35,7 @@ def piece_length(specs: FlatSpecs) -> int:
 
 
 class EpisodeRecorder:
-    """One batch of whole episodes in the making, from envs that have just been reset.
+    """Records one batch of whole episodes, from envs that have just been reset.
 
     Args:
         buffer: takes a few steps of all envs at a time. Only the frames of scheduled episodes are kept from it.
@@ -47,7 +47,7 @@ class EpisodeRecorder:
         self._playing = np.zeros((schedule.envs, buffer.length), np.int64)
         self._notes = {"random": np.zeros(buffer.length, bool), "policy_version": np.zeros(buffer.length, np.int64)}
         self._pieces: list[Frames] = []
-        """Their `times` count the steps of the batch."""
+        """The frames so far. Until `finish`, their `times` count from the start of the batch."""
         self._kept_steps = 0
 
     def record(self, loop: RolloutLoop, random: bool, policy_version: int) -> None:
@@ -68,7 +68,7 @@ class EpisodeRecorder:
         pieces = []
         for leaves, rows, steps in self._pieces:
             times = steps - self.schedule.starts[rows]
-            if (times < 0).any():  # These are of a try that was lost with its worker.
+            if (times < 0).any():  # These frames belong to an attempt whose worker died.
                 kept = np.flatnonzero(times >= 0)
                 index = to_device(kept, self._buffer.device)
                 leaves, rows, times = {key: value[index] for key, value in leaves.items()}, rows[kept], times[kept]

@@ -47,9 +47,9 @@ def evaluate(
 
     It has `"length"`, `[episodes]`, and a `"return"` beside each reward, such as `("agents", "return")`,
     `[episodes, n, 1]`: all that the entry was paid in the episode. `"final"` holds what the env gave on each episode's
-    last step; an agent that left earlier keeps the `info` that it left with, unless that step has more to say. Each env
-    of the batch plays a share that is fixed beforehand. The global generators, and the policy's own generators and
-    buffers, are left as they were.
+    last step; for an agent that ended earlier, `info` is that of its own last step, wherever the episode's last step
+    has zeros. Each env of the batch plays a fixed number of the episodes, so short episodes are not favoured. The
+    global generators, and the policy's own generators and buffers, are left as they were.
 
     A reward that a `RewardNorm` scales is reported as it was before that, so the training env gives the game's return.
 
@@ -85,7 +85,7 @@ def evaluate(
         schedule = EpisodeSchedule(stepper, episodes)
 
         def options() -> list[Options] | None:
-            # An env that has played its share steps on, and its game may need options to start at all.
+            # An env that has finished its episodes keeps stepping with the batch, so its resets still need options.
             return tests and [tests[number] for number in np.minimum(schedule.playing, episodes - 1)]
 
         if tests is not None:
@@ -123,14 +123,14 @@ def _checked_tests(episodes: int | None, options: Any) -> tuple[int, list[Option
 
 
 def _take_options(stepper: Stepper) -> tuple[Any, list[Any]]:
-    """Leave the env and those inside it with no standing reset options, and return the ones that they had."""
+    """Clear the reset options of the env and of the envs inside it, and return the options that they had."""
     own, stepper.run.reset_options = stepper.run.reset_options, {}
     return own, stepper.map_inner(_take_options)
 
 
 def _put_options(taken: tuple[Any, list[Any]], stepper: Stepper) -> None:
     stepper.run.reset_options, inner = taken
-    with contextlib.suppress(WorkerError):  # An env that has broken down says so on its next use.
+    with contextlib.suppress(WorkerError):  # An env whose worker has died raises again on its next use.
         stepper.map_inner({index: partial(_put_options, each) for index, each in enumerate(inner)})
 
 
@@ -196,7 +196,7 @@ class _Tally:
         return nest(scores, nodes | {("final", *key): size for key, size in nodes.items()}, CPU)
 
     def _info_of_the_ended(self, after: Leaves) -> Leaves:
-        """Return the step's info, with what each agent that had ended left with in place of its zeros."""
+        """Return the step's info, with the zeros of each agent that has ended replaced by its own last info."""
         specs, state, info = self.stepper.specs, self.stepper.state, Leaves()
         for key in specs.info:
             done, value = specs.levels[specs.level_of[key]].done, after[key]

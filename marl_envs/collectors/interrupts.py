@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C out of work that must not be cut in half."""
+"""Delays Ctrl-C during work that would leave inconsistent state if it were interrupted."""
 
 import _thread
 import contextvars
@@ -53,7 +53,7 @@ class BackgroundJob:
 class DeferredInterrupt:
     """Within `with`, holds Ctrl-C back until `deliver()` or the block's end.
 
-    It comes through at once if it is pressed again, and after a second in any case, as the env may have hung.
+    A second Ctrl-C is delivered at once. The first is delivered after a second at most, since the env may have hung.
     """
 
     def __init__(self) -> None:

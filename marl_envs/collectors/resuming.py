@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from marl_envs.saving import State, unseal
 from marl_envs.seeds import copy_seed, next_seed
 
-_WAY_OUT = "load_state_dict(state, exact=False) keeps the weights, counters and statistics, and starts new episodes."
+_INEXACT = "load_state_dict(state, exact=False) keeps the weights, counters and statistics, and starts new episodes."
 
 
 class Progress(NamedTuple):
@@ -51,7 +51,7 @@ def opened(sealed: Mapping[str, Any]) -> State:
 
 
 def exact_state(source: Mapping[str, str], sealed: Mapping[str, Any]) -> State:
-    """Return a copy of the state in `sealed`, if a collector described by `source` can go on from it exactly."""
+    """Return a copy of the state in `sealed`, or raise if the collector `source` cannot resume from it exactly."""
     state = opened(sealed)
     with suggesting_inexact_load():
         unseal(source, {**sealed, "state": {}})
@@ -61,7 +61,7 @@ def exact_state(source: Mapping[str, str], sealed: Mapping[str, Any]) -> State:
 
 
 def suggesting_inexact_load() -> contextlib.AbstractContextManager[None]:
-    return _suggesting(_WAY_OUT)
+    return _suggesting(_INEXACT)
 
 
 def suggesting_inexact_save() -> contextlib.AbstractContextManager[None]:
@@ -69,10 +69,11 @@ def suggesting_inexact_save() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def _suggesting(way_out: str) -> Iterator[None]:
+def _suggesting(advice: str) -> Iterator[None]:
+    """Append `advice` to the message of an error, unless the message already suggests `exact=False`."""
     try:
         yield
     except (ValueError, RuntimeError) as error:
         if len(error.args) == 1 and "exact=False" not in str(error):
-            error.args = (f"{error} {way_out}",)
+            error.args = (f"{error} {advice}",)
         raise

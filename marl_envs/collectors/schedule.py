@@ -8,11 +8,11 @@ from marl_envs.episodes.levels import name_entry
 from marl_envs.leaves import Leaves, to_host
 
 MAX_STEPS = 10_000
-"""The default limit of an episode's length, by which an endless env is told."""
+"""The default limit on an episode's length. It turns an env that never ends into an error."""
 
 
 class EpisodeSchedule:
-    """Deals `episodes` out in turn, beginning with env `first`. All arrays are over the flattened batch.
+    """Assigns `episodes` to the envs in turn, beginning with env `first`. All arrays are over the flattened batch.
 
     An env that has played its share must still step with the others. Those steps belong to no episode.
     """

@@ -1,7 +1,8 @@
 """Bool arrays that are either NumPy's or torch's.
 
 Flags are small, so an eager step keeps them on the host, where a NumPy operation costs a fraction of torch's. A traced
-step keeps them as tensors. The shortcuts here never read a tensor, so the same code has no branch when it is traced.
+step keeps them as tensors. These helpers never read a tensor's values, so code that uses them has no data-dependent
+branch when it is traced.
 """
 
 from typing import Any
@@ -21,17 +22,17 @@ Masks = dict[Key, Array]
 
 
 def may_be_set(flag: Array) -> bool:
-    """Say whether any element may be True. A tensor always may."""
+    """Say whether any element may be True. For a tensor the answer is always True, and its values are not read."""
     return type(flag) is not np.ndarray or bool(np.count_nonzero(flag))
 
 
 def surely_full(flag: Array) -> bool:
-    """Say whether every element is known to be True. A tensor never is."""
+    """Say whether every element is known to be True. For a tensor the answer is always False."""
     return type(flag) is np.ndarray and np.count_nonzero(flag) == flag.size
 
 
 def is_set(flag: Array) -> bool:
-    """Say whether any element is True, reading a tensor if need be. For checks that raise."""
+    """Say whether any element is True. This reads a tensor's values, so use it only in checks that raise."""
     return bool(np.count_nonzero(flag) if type(flag) is np.ndarray else flag.any())
 
 

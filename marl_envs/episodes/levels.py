@@ -16,7 +16,7 @@ Respawn = bool | Iterable[NestedKey]
 
 @dataclass(frozen=True)
 class Level:
-    """One level. `shape` is that of its flags, `[*level, 1]`; the last five fields are full keys."""
+    """One node that has done flags. `shape` is their shape, `[*level, 1]`, and the last five fields are their keys."""
 
     key: Key
     shape: tuple[int, ...]
@@ -73,7 +73,7 @@ def find_levels(done_spec: Composite, respawn: Respawn) -> Levels:
     for key, size in nodes.items():
         entries = (done_spec[key] if key else done_spec).items()
         own = {str(name): spec for name, spec in entries if not isinstance(spec, Composite)}
-        declared = frozenset(name for name, spec in own.items() if not getattr(spec, "implied", False))
+        declared = frozenset(name for name, spec in own.items() if not spec.implied)
         children = tuple((*key, str(name)) for name, _ in entries if name not in own)
         levels[key] = Level(
             key=key,
@@ -103,6 +103,6 @@ def first_index(marked: Array) -> tuple[int, ...]:
 
 
 def name_entry(marked: Array, batch_ndim: int) -> str:
-    """Name the first True element of `marked` (`[*B, ...]`) by its env, for an error."""
+    """Name the env that holds the first True element of `marked` (`[*B, ...]`), for an error message."""
     index = first_index(marked)[:batch_ndim]
     return "the env" if not index else f"env {index[0] if len(index) == 1 else index}"

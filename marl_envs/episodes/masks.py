@@ -1,4 +1,4 @@
-"""Reset masks as a caller gives and gets them."""
+"""Converts between a caller's `_reset` keys and the reset masks of each level."""
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from marl_envs.specs import Composite
 
 
 def read_masks(levels: Levels, flags: Flags, given: Leaves) -> Masks:
-    """Check the `_reset` entries among a caller's leaves, and return the effective masks. None at all resets all."""
+    """Check the caller's `_reset` keys and return each level's effective mask. With no such key, all envs reset."""
     own: Masks = {}
     for key, mask in given.items():
         if key[-1] != "_reset":

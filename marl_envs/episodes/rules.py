@@ -12,10 +12,10 @@ from marl_envs.episodes.levels import Level, Levels
 
 
 def settle(levels: Levels, before: Flags, raised: Flags, so_far: Flags | None = None) -> Flags:
-    """Return the flags after a step: each end travels down to what was running, and up from what has emptied.
+    """Return the flags after a step. A level's end also ends its children, and a level ends when its children have.
 
-    `before` holds all flags as the step began, and `raised` those that levels set for themselves in it; one that is
-    left out is False. A transform that adds ends gives the env's result as `so_far`: those have travelled already.
+    `before` holds every flag as it was when the step began. `raised` holds the flags that the step set, and a missing
+    one counts as False. When a transform adds ends, `so_far` holds the flags that the env's own ends have produced.
     """
     after = dict(before if so_far is None else so_far)
     running = {key: ~before[level.done] for key, level in levels.items()}
@@ -40,9 +40,9 @@ def settle(levels: Levels, before: Flags, raised: Flags, so_far: Flags | None = 
 
 
 def relabel(levels: Levels, before: Flags, flags: Flags, written: Flags) -> Flags:
-    """Return `flags` with the causes that a transform has swapped in `written`, for entries that ended on this step.
+    """Apply a transform's swap of `terminated` and `truncated`, given in `written`, to the entries that just ended.
 
-    Nothing stops being done. The levels below and above follow, unless they were relabelled too.
+    No `done` flag is cleared. The levels above and below take the new cause, unless the transform relabelled them too.
     """
     after = dict(flags)
     ended = {key: flags[level.done] & ~before[level.done] for key, level in levels.items()}
@@ -65,7 +65,7 @@ def relabel(levels: Levels, before: Flags, flags: Flags, written: Flags) -> Flag
     for key, level in reversed(levels.items()):
         if level.children:
             follows = ended[key] & ~changed[key] & _any_of(level.any_below(changed[child]) for child in level.children)
-            if level.declared:  # Its cause is its own, unless none of its children is left with it.
+            if level.declared:  # A level with its own flags keeps its cause while any child still has that cause.
                 follows &= ~_any_of(level.any_below(ended[child] & ~changed[child]) for child in level.children)
             cut = _children_were_cut(levels, level, ended, after)
             assign(level, follows, ~cut, cut)
@@ -73,7 +73,7 @@ def relabel(levels: Levels, before: Flags, flags: Flags, written: Flags) -> Flag
 
 
 def keep_earlier_ends(levels: Levels, earlier: Flags, flags: Flags) -> Flags:
-    """Return `flags`, but with those of `earlier` for each entry that is done there."""
+    """Return `flags`, except that each entry that is done in `earlier` keeps its flags from there."""
     kept = {
         flag: pick(earlier[level.done], earlier[flag], flags[flag]) if flag in flags else earlier[flag]
         for level in levels.values()
@@ -83,7 +83,7 @@ def keep_earlier_ends(levels: Levels, earlier: Flags, flags: Flags) -> Flags:
 
 
 def open_step(levels: Levels, flags: Flags) -> Flags:
-    """Return the flags that a step starts from: the ends stay, and nothing is at its first observation."""
+    """Return the flags that a step starts from: the done flags are kept, and every `is_init` is cleared."""
     return flags | {level.is_init: cleared(flags[level.is_init]) for level in levels.values()}
 
 
@@ -99,7 +99,7 @@ def restart(levels: Levels, flags: Flags, masks: Masks) -> Flags:
 
 
 def bring_back(levels: Levels, flags: Flags, masks: Masks) -> Flags:
-    """Restart the entries that their game brought back. A team that had ended goes on, without a restart."""
+    """Restart the agents that the game itself has revived. Their team is no longer done, but gets no `is_init`."""
     after = restart(levels, flags, masks)
     for level in reversed(levels.values()):
         if level.children:
@@ -109,7 +109,7 @@ def bring_back(levels: Levels, flags: Flags, masks: Masks) -> Flags:
 
 
 def own_masks(levels: Levels, flags: Flags) -> Masks:
-    """Return the `_reset` of the root and of each level that respawns. Nobody respawns into a team that stays dead."""
+    """Return the `_reset` mask of the root and of each level that respawns, except under a team that stays done."""
     masks: Masks = {}
     stuck: Masks = {}
     for key, level in levels.items():
@@ -126,7 +126,7 @@ def own_masks(levels: Levels, flags: Flags) -> Masks:
 
 
 def effective_masks(levels: Levels, own: Masks, like: Flags) -> Masks:
-    """Return a mask for every level: its own, if it has one, OR its parent's. `like` gives the kind of array."""
+    """Return each level's own mask ORed with its parent's. `like` decides between NumPy arrays and tensors."""
     masks: Masks = {}
     for key, level in levels.items():
         mask = own[key] if key in own else cleared(like[level.done])
@@ -135,7 +135,7 @@ def effective_masks(levels: Levels, own: Masks, like: Flags) -> Masks:
 
 
 def starting(levels: Levels, flags: Flags) -> Masks:
-    """Return the masks of the entries that are at their first observation, by a reset or by the game's will."""
+    """Return each level's `is_init`, which marks the entries that were just reset, or revived by the game."""
     return {key: flags[level.is_init] for key, level in levels.items()}
 
 
@@ -145,7 +145,7 @@ def touched_envs(levels: Levels, masks: Masks) -> Array:
 
 
 def _own_causes(level: Level, raised: Flags) -> dict[tuple[str, ...], Array | None]:
-    """Return where a level terminated, and where it was truncated, by its own flags; None for nowhere."""
+    """Return a level's `terminated` and `truncated` as its own flags set them. None stands for all False."""
     terminated = _any_of(map(raised.get, (level.terminated, *level.other_flags)))
     truncated = raised.get(level.truncated)
     if (done := raised.get(level.done)) is not None:

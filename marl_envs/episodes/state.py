@@ -1,4 +1,4 @@
-"""An env's place in its episodes."""
+"""The state of an env's current episodes: its observations and its flags."""
 
 import itertools
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _versions = itertools.count()
 
 
 def new_version() -> int:
-    """Return a number that no state has had."""
+    """Return a version number that no `EpisodeState` has had yet."""
     return next(_versions)
 
 
@@ -32,7 +32,7 @@ class EpisodeState(NamedTuple):
     unstarted: np.ndarray | None
     """The envs `[*B, 1]` that were never reset or have failed since; None if there are none."""
     version: int
-    """Differs after every step and reset, so that whoever plays an env can tell if someone else has."""
+    """A number that changes with every step and reset, so that a collector can tell if other code used its env."""
 
     @property
     def on_host(self) -> bool:

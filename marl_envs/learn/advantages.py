@@ -25,13 +25,14 @@ def gae(
     with no reward takes that of the nearest level above it.
 
     The estimate bootstraps through a truncation and at the end of the batch, never through a termination, and never
-    crosses a reset; nor does a NaN. `gamma` and `lmbda` apply once for each move of an agent, so rewards that arrive
-    while it waits go to its last move in full. `advantage` is 0 where `mask` is False. Where a live agent waits,
-    `value_target` is its return from there; where it is already `done`, 0; on a step that a runner `lost`, its own
-    `state_value`.
+    crosses a reset. A NaN in one episode does not reach another. `gamma` and `lmbda` apply once for each move of an
+    agent, so rewards that arrive while it waits go to its last move in full. `advantage` is 0 where `mask` is False.
+    `value_target` is the return from that row for a live agent that waits, and 0 for an agent that is already `done`.
+    On a step that a runner marked `lost`, it equals `state_value`.
 
-    What an agent is paid after it has left goes to its last move, discounted once a step, if both are in `batch`. The
-    critic is not read on the rows between. If the agent left by a truncation, the payout replaces the bootstrap.
+    A reward that an agent gets after it has ended is credited to its last move, discounted once a step, if both are in
+    `batch`. The critic's values on the rows between are not used. If the agent ended by a truncation, that reward
+    replaces the bootstrap.
 
     Args:
         team: the level to take the reward and the ends from: `()` for the root, or a team that holds the group. An
@@ -69,27 +70,27 @@ def gae(
         real = rows.aligned(real.unsqueeze(-1))
         absent, left = absent | ~real, left & real
     moves, moves_next = rows.moves()
-    # Where the game itself restarts an entry, the next observation belongs to another life.
+    # If the game itself revives an agent, the next observation starts a new life, so this one has terminated.
     restarts = rows.flag(level, "is_init", after=True)
     terminated = terminated | (restarts & ~ends)
-    # A row is cut off from the next one also by the batch's edge, by padding and by a reset that no flag announced.
+    # The recursion also stops at the end of the batch, at padding, and at a reset that had no done flag.
     starts = rows.aligned(episode_starts(batch).unsqueeze(-1)) | rows.flag(level, "is_init")
     cut = ends | terminated | absent | (starts | absent).roll(-1, time)
 
-    # An agent's clock ticks when its next move comes up. After an end `mask` is False whoever was to move, and an
-    # agent that has left its team ticks with every step.
+    # `ticks` marks where the discount applies: when the agent moves next, at an episode's end (where `mask` is
+    # always False), and on every step after the agent has ended.
     ticks = moves_next | ends | rows.flag(key, "done", after=True)
     one, ticked = rows.value.new_ones(()), ticks.view(torch.uint8).to(rows.value.dtype)
     discount = one.lerp(one * gamma, ticked)
     carried = _keep_(one.lerp(one * lmbda, ticked), ~cut)
-    # A critic's NaN on an observation that does not count stays out.
+    # The next value is read only where it has weight, so that a NaN from the critic elsewhere does no harm.
     bootstraps = ~terminated & (cut | ticks if lmbda < 1 else cut)
     counted = ~absent
     # A reward that is shared with a level above is not paid to those who have left.
     is_own = team is None and level == key and batch.get(("next", *key, "reward"), None) is not None
     if any_late := is_own and _may_be_set(left) and _may_be_set(left & reward.bool()):
         left = left & ~restarts
-        paid_late = left & (reward.abs() > 0)  # A NaN on the row of a dead agent is no payout.
+        paid_late = left & (reward.abs() > 0)  # A NaN on a dead agent's row is not a reward.
         awaits = _leads_to(paid_late, left & ~starts, time)
         carried, bootstraps = torch.where(awaits, one, carried), bootstraps & counted & ~awaits
         counted = counted | paid_late
@@ -104,7 +105,7 @@ def gae(
 
 
 def _may_be_set(mask: Tensor) -> bool:
-    """Say whether any of `mask` is True. On a GPU the answer is always yes, since looking would wait for it."""
+    """Say whether any of `mask` may be True. On a GPU the answer is always True, since reading it needs a sync."""
     return not mask.is_cpu or bool(mask.numpy().any())
 
 

@@ -26,8 +26,8 @@ class EpisodeStats:
 
     Results are TensorDicts `[episodes]` on the CPU, with the keys of `evaluate`: `"length"`, a `"return"` beside each
     reward, and the last step's `info` and flags under `"final"`. An episode is the root's, so a return is all that
-    the agent was paid in it: in all its lives, and after it has left. An agent that left early keeps the `info` that
-    it left with, unless the last step has more to say.
+    the agent was paid in it: in all its lives, and after it has left. For an agent that ended early, `info` is that of
+    its own last step, wherever the episode's last step has zeros.
 
     A return adds up the batch's rewards, scaled or not. For the game's own, put a `RewardSum` before the scaling, and
     read its `episode_reward` under `"final"`.
@@ -191,7 +191,7 @@ class _Spans:
 
 def _rewards(batch: TensorDictBase, after: Table, axes: Mapping[Key, tuple[int, ...]]) -> Table:
     """Return what each step pays, under the key of its return."""
-    # Only a reward is under "next" alone.
+    # A floating-point key that exists only under "next" is taken for a reward.
     own = [
         key
         for key, value in after.items()

@@ -22,5 +22,5 @@ def share_of(reward: Tensor, done: Tensor) -> Tensor:
 
 
 def final_info(last: Tensor, left_with: Tensor) -> Tensor:
-    """Return the info of an episode's `last` step, with what each agent left with where that step says nothing."""
+    """Return the info of an episode's `last` step. Where it is zero, use the info of the agent's own last step."""
     return torch.where(last == 0, left_with, last)

@@ -72,7 +72,7 @@ def check_time_is_last(batch: TensorDictBase) -> None:
 
 
 def episode_starts(batch: TensorDictBase) -> Tensor:
-    """Mark, in `[*B, T]`, the frames that do not carry on from the one before them: each env's first among them."""
+    """Mark, in `[*B, T]`, each env's first frame and every frame that starts a new episode."""
     starts = torch.zeros(batch.shape, dtype=torch.bool, device=_device(batch))
     if batch.get(("next", "done"), None) is not None:
         starts |= root_flag(batch, ("next", "done")).roll(1, -1)

@@ -104,7 +104,7 @@ class ValueNorm(nn.Module):
         return values * std + mean
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Narrow the statistics on their way to `mps`, which has no float64. Each `to` of a parent comes here too."""
+        """Cast the statistics to float32 when the module or its parent moves to `mps`, which has no float64."""
         source, target = self.count.device, fn(self.count.new_zeros((), dtype=torch.float32)).device
         if (widest := supported_dtype(torch.float64, target)) == supported_dtype(torch.float64, source):
             return super()._apply(fn, recurse)
@@ -121,7 +121,7 @@ class ValueNorm(nn.Module):
 
 
 def _masked_moments(rows: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the number, mean and variance of the `counted` rows, with no wait for the device; NaN if none is."""
+    """Return the count, mean and variance of the `counted` rows without a GPU sync. With no rows they are NaN."""
     counted = rows.new_ones(len(rows), dtype=torch.bool) if counted is None else counted
     size, ignored = counted.sum().to(rows.dtype), ~_align(counted, rows)
     mean = rows.masked_fill(ignored, 0).sum(0) / size

@@ -24,7 +24,7 @@ def as_size(shape: Shape) -> torch.Size:
 
 
 def expanded_size(old: torch.Size, sizes: tuple[Shape, ...]) -> torch.Size:
-    """Read the arguments of `expand`: the whole new shape, which ends in `old` or stretches its 1s."""
+    """Return the shape that the arguments of `expand` give. It must end in `old`, whose sizes of 1 may grow."""
     new = as_size(sizes[0] if len(sizes) == 1 else sizes)  # type: ignore[arg-type]
     if len(new) < len(old) or any(was not in (1, now) for was, now in zip(old[::-1], new[::-1], strict=False)):
         raise ValueError(f"Cannot expand shape {list(old)} to {list(new)}: give the whole shape, new dimensions first.")
@@ -32,7 +32,7 @@ def expanded_size(old: torch.Size, sizes: tuple[Shape, ...]) -> torch.Size:
 
 
 def leading_index(index: Any, ndim: int) -> tuple[Any, ...]:
-    """Spell out an index into the first `ndim` dimensions, so that it leaves any further ones alone."""
+    """Replace any `...` in an index into the first `ndim` dimensions, so that later dimensions are not indexed."""
     parts = index if isinstance(index, tuple) else (index,)
     used = 0
     for part in parts:
@@ -94,6 +94,8 @@ class Leaf(Spec):
     """Attributes that hold one value for each element, and so follow the shape."""
     _fixed_dims: ClassVar[int] = 0
     """How many trailing dimensions make up one value, and so cannot be indexed."""
+    implied = False
+    """True on a done flag that the env did not declare, and that the library derives from its other flags."""
 
     def __init__(self, shape: Shape, dtype: torch.dtype, device: Device) -> None:
         if not isinstance(dtype, torch.dtype):
@@ -111,7 +113,7 @@ class Leaf(Spec):
         """Bring `value`, which has no NaN, into range."""
 
     def interval(self) -> tuple[float, float] | None:
-        """Return bounds between which any value of this dtype is valid in every element, if there are such."""
+        """Return bounds between which a value is valid in every element, or None if the spec has no such bounds."""
         return None
 
     def rand_legal(self, legal: Tensor, *, generator: torch.Generator | None = None) -> Tensor:

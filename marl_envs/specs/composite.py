@@ -58,7 +58,7 @@ class Composite(Spec):
         return spec
 
     def __setitem__(self, key: NestedKey, spec: Spec | Mapping[Any, Any]) -> None:
-        """Store a copy of `spec`. Nodes missing on the way, or built without the batch, take their parent's shape."""
+        """Store a copy of `spec`. A parent node that is missing, or that lacks the batch size, gets this spec's."""
         self._refuse_if_locked()
         name, *rest = as_key(key)
         if rest:

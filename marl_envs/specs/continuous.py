@@ -1,4 +1,4 @@
-"""Specs of quantities."""
+"""Specs of continuous values and of counts."""
 
 import math
 from typing import Any
@@ -71,7 +71,7 @@ class Bounded(Leaf):
         if not bool((_wide(low) <= _wide(high)).all()):
             raise ValueError(f"Bounded needs low <= high everywhere, got {self}.")
         self._finite = bool(_wide(low).isfinite().all() and _wide(high).isfinite().all())
-        # Any part of this spec has the same or a wider interval, so copies that index or expand it can keep these.
+        # This interval is also valid for any slice of the spec, so indexed and expanded copies can keep it.
         self._interval = (_wide(low).max().item(), _wide(high).min().item()) if self.shape.numel() else (0, 0)
         self._uniform = self._finite and bool(
             (_wide(low) == self._interval[0]).all() and (_wide(high) == self._interval[1]).all()

@@ -1,4 +1,4 @@
-"""Specs of choices."""
+"""Specs of discrete choices."""
 
 import operator
 from typing import Any
@@ -60,13 +60,10 @@ class MultiCategorical(Leaf):
         super().__init__(counts.shape if shape is None else shape, dtype, device)
         if counts.is_floating_point() or not counts.numel() or int(counts.long().min()) < 1:
             raise ValueError(f"nvec must hold positive integers, got {nvec}.")
-        if not self._ends_in(counts.shape):
+        if self.shape[self.ndim - counts.ndim :] != counts.shape:
             raise ValueError(f"shape {list(self.shape)} must end in the shape of nvec, {list(counts.shape)}.")
         self.nvec: Tensor = counts.to(self.device, torch.int64, copy=True).expand(self.shape)
         self._fewest = int(counts.long().min())
-
-    def _ends_in(self, tail: torch.Size) -> bool:
-        return len(tail) <= self.ndim and self.shape[self.ndim - len(tail) :] == tail
 
     def rand(self, shape: Shape = (), *, generator: torch.Generator | None = None) -> Tensor:
         draws = torch.randint(2**62, self._draw_size(shape), device=self.device, generator=generator)
@@ -138,9 +135,6 @@ class Binary(Leaf):
     >>> Binary((2, 1)).zero().dtype
     torch.bool
     """
-
-    implied = False
-    """True on a flag that the core derives, in a completed done spec; False on one that the env declared."""
 
     def __init__(self, shape: Shape = (), dtype: torch.dtype = torch.bool, *, device: Device = None) -> None:
         super().__init__(as_size(shape), dtype, device)

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 
 from marl_envs.leaves import Key, NestedKey, Nodes, as_key, owner, public_key
-from marl_envs.specs.base import Device, Leaf
+from marl_envs.specs.base import Device
 from marl_envs.specs.composite import Composite
 from marl_envs.specs.discrete import Binary
 
@@ -100,7 +100,7 @@ class EnvSpecs:
         return self._mapped(lambda spec: spec.to(device))
 
     def expand(self, batch_size: Sequence[int]) -> Self:
-        """Return the specs of a larger batch, given whole."""
+        """Return these specs expanded to `batch_size`, which is the whole new batch size."""
         return self._mapped(lambda spec: spec.expand(tuple(batch_size)))
 
     def __getitem__(self, index: object) -> Self:
@@ -117,7 +117,7 @@ class EnvSpecs:
                     continue
                 if mine.get(key) != theirs.get(key):
                     yield f"{name}[{public_key(key)!r}] is {theirs.get(key, 'missing')}, not {mine.get(key, 'missing')}"
-                elif _implied(mine[key]) != _implied(theirs[key]):
+                elif mine[key].implied != theirs[key].implied:
                     yield f"only one of them declares the flag {public_key(key)!r}"
         for name in ("group_map", "respawn", "clipped"):
             if getattr(self, name) != getattr(other, name):
@@ -129,7 +129,3 @@ class EnvSpecs:
         for name in _SPECS:
             setattr(changed, name, change(getattr(self, name)))
         return changed
-
-
-def _implied(spec: Leaf) -> bool:
-    return isinstance(spec, Binary) and spec.implied

@@ -18,7 +18,7 @@ class DoneSpec(Composite):
     """A Composite of flags, which refuses those of one level that differ in shape."""
 
     completion: Callable[["DoneSpec"], None] | None = None
-    """Run before the flags are next read. An author who declares level after level does not pay for it each time."""
+    """Adds the implied flags when the spec is next read. Adding them on each write would take quadratic time."""
 
     @property
     def _specs(self) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def complete_specs(
 
 
 def _agreed_nodes(observation: Composite, action: Composite, reward: Composite, done: Composite) -> Nodes:
-    """Return each node's longest shape. A nested key makes nodes without an agent axis, so flags count as well."""
+    """Return each node's longest shape in any spec. The shapes of flags and rewards can reveal an agent axis too."""
     named = {"observation_spec": observation, "action_spec": action, "reward_spec": reward, "done_spec": done}
     claims = [(name, node, shape) for name, spec in named.items() for node, shape in spec.nodes().items()]
     order = {node: None for _, node, _ in claims}
@@ -122,7 +122,7 @@ def _agreed_nodes(observation: Composite, action: Composite, reward: Composite, 
 
 
 def _add_agent_axes(nodes: Nodes, named_groups: Mapping[Key, int], leaves: Mapping[Key, Leaf]) -> None:
-    """Give its agent axis to each named group that was made by nested keys alone, if its leaves have that axis."""
+    """Add the agent axis to each group in `group_map` that was declared by nested keys and whose leaves have it."""
     shapes = {
         group: torch.Size((*nodes[group], size))
         for group, size in named_groups.items()

@@ -41,7 +41,7 @@ class Transform:
     """
 
     _flat = False
-    """True on a class whose hooks take plain leaves, and write into no tensor. A subclass does not inherit it."""
+    """True if this class's hooks take a flat dict and change no tensor in place. A subclass does not inherit it."""
     _on_host: tuple[str, ...] = ()
     """The attributes whose tensors stay on the CPU in an eager step, and are on the env's device in a traced one."""
 
@@ -64,8 +64,10 @@ class Transform:
         """Change the actions on their way to the env. The stored actions stay the policy's."""
 
     def restart(self, masks: dict[Key, Tensor]) -> None:
-        """Forget what is under `masks` (`[*level, 1]` by level). Runs before `on_reset`, and before the `on_step` of
-        a step in which the game brought an entry back."""
+        """Clear this transform's state under `masks` (`[*level, 1]` by level).
+
+        This runs before `on_reset`, and before the `on_step` of a step in which the game revived an agent.
+        """
 
     def on_reset(self, td: TensorDictBase, masks: dict[Key, Tensor]) -> TensorDictBase | None:
         """Change what a reset returned. Changes to envs with no mask set are dropped."""
@@ -73,7 +75,7 @@ class Transform:
     def on_step(self, td: TensorDictBase) -> TensorDictBase | None:
         """Change what a step returned. Setting any level's flag to True ends that entry.
 
-        For an entry that ended on this step, clearing one cause and setting the other relabels its end.
+        For an entry that ended on this step, swapping `terminated` and `truncated` changes the cause of its end.
         """
 
     def on_observation(self, td: TensorDictBase) -> TensorDictBase | None:
@@ -92,8 +94,8 @@ class Transform:
     def load_state_dict(self, state: State) -> None:
         """Restore a `state_dict()`; its tensors come on the CPU.
 
-        What the transform may share with its user stays shared: a value that is right already is kept, and an
-        attribute that is a list, a dict or a parameter is refilled.
+        Objects that the user may also hold keep their identity: an attribute that already has the saved value is left
+        alone, and a list, a dict or a parameter is updated in place.
         """
         old = self.__attributes()
         for name in old.keys() - state.keys():
@@ -126,7 +128,7 @@ class Transform:
 
     @property
     def rng(self) -> torch.Generator:
-        """A stream that is seeded and saved with the env."""
+        """A random generator that is seeded and saved with the env."""
         return self._context.rng
 
     @property
@@ -135,11 +137,11 @@ class Transform:
         return not self._context.held
 
     def present(self, key: NestedKey) -> Tensor:
-        """Mark (`[*level, 1]`) who is there at `key`'s level: not those that ended earlier, or have yet to join."""
+        """Mark (`[*level, 1]`) the entries at `key`'s level that have joined and did not end on an earlier step."""
         return as_tensor(self._presence.present[self._level_of(key)], self._presence.device)
 
     def fresh(self, key: NestedKey) -> Tensor:
-        """Mark (`[*level, 1]`) whose `key` is new: all who are present, but in a reset only those restarted."""
+        """Mark (`[*level, 1]`) the present entries whose `key` is new. In a reset, those are the restarted ones."""
         return as_tensor(self._presence.fresh[self._level_of(key)], self._presence.device)
 
     # The env's side.
@@ -161,7 +163,7 @@ class Transform:
         return self._context.presence
 
     def _load_settings(self, states: list[State], envs: int) -> None:
-        """Restore, from the first of the states of batches of `envs` envs, all that fits a batch of this size."""
+        """Load those attributes of the first state that do not depend on its batch size, which was `envs`."""
         own, sizes = self.state_dict(), (envs, self._given_specs.batch_size.numel())
         fitting = {name: saved for name, saved in states[0].items() if _fits(saved, own.get(name), sizes)}
         self.load_state_dict(own | fitting)
@@ -183,14 +185,14 @@ def _hook_like(name: str) -> str | None:
 
 
 def _is_fixed(value: Any) -> bool:
-    """Say whether `value` comes from the env or the code, and so is no part of the state."""
+    """Say whether `value` is a spec, a function or another constant that the transform's state leaves out."""
     if isinstance(value, dict | list | tuple):
         return bool(value) and all(map(_is_fixed, value.values() if isinstance(value, dict) else value))
     return isinstance(value, Spec | EnvSpecs | Context | torch.device) or inspect.isroutine(value)
 
 
 def _fits(saved: Any, own: Any, envs: tuple[int, int]) -> bool:
-    """Say whether `saved` can replace `own`, given the numbers of `envs` that each is from."""
+    """Say whether `saved` can replace `own`. `envs` holds the batch sizes of the saved env and of this one."""
     if isinstance(own, Tensor) and isinstance(saved, Tensor):
         return own.shape == saved.shape
     if isinstance(own, dict) and isinstance(saved, dict):
@@ -202,7 +204,7 @@ def _fits(saved: Any, own: Any, envs: tuple[int, int]) -> bool:
 
 
 def _placed(value: Any, old: Any, device: torch.device) -> Any:
-    """Return a copy of `value` that is where `old` is, with each part of `old` that equals its own."""
+    """Return a copy of `value` on the devices of `old`. Any part of `old` that is already equal is reused."""
     if isinstance(value, Tensor):
         if not isinstance(old, Tensor):
             return placed_on(value, device, copy=True)
@@ -220,7 +222,7 @@ def _placed(value: Any, old: Any, device: torch.device) -> Any:
 
 
 def _refilled(old: Any, value: Any) -> bool:
-    """Write `value` into `old`, if that is a container or a parameter. Other tensors may be a step's results."""
+    """Write `value` into `old` if that is a list, a dict or a parameter, and say whether it was written."""
     if isinstance(old, list) and isinstance(value, list):
         old[:] = value
     elif isinstance(old, dict) and isinstance(value, dict):
@@ -235,7 +237,7 @@ def _refilled(old: Any, value: Any) -> bool:
 
 
 def _shown(value: Any) -> str:
-    """Describe a setting in words that are the same in another process: no addresses, and sets in order."""
+    """Describe a setting in text that is the same in every process: without addresses, and with sets sorted."""
     if value is None or isinstance(value, int | float | str | Spec | torch.dtype):
         return repr(value)
     if isinstance(value, Mapping):

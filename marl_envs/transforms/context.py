@@ -11,12 +11,12 @@ from marl_envs.transforms.presence import AgentPresence
 
 @dataclass(eq=False)
 class Context:
-    """One for each `TransformedEnv`, shared by its transforms."""
+    """The state that all transforms of one `TransformedEnv` share."""
 
     presence: AgentPresence
     rng: torch.Generator
     pending: PendingChecks
     held: bool = False
-    """Whether a check, an evaluation or a recording is playing the env."""
+    """Whether statistics are frozen because `check_env_specs`, `evaluate` or `record` is playing the env."""
     raised: Flags = field(default_factory=dict)
-    """The ends that a bundled transform adds to the step under way. Unlike a tensor's, reading them is no wait."""
+    """The flags that a built-in transform sets in this step. They stay on the host, so reading them needs no sync."""

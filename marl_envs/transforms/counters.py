@@ -1,11 +1,10 @@
 """Transforms that add up over an episode."""
 
-import operator
-
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marl_envs.counts import checked_count
 from marl_envs.episodes.arrays import as_tensor, may_be_set
 from marl_envs.leaves import Key, where
 from marl_envs.specs import EnvSpecs, Unbounded
@@ -18,8 +17,8 @@ _COUNT, _TRUNCATED = ("step_count",), ("truncated",)
 class RewardSum(Transform):
     """Writes `episode_reward` beside each reward: the entry's return since its last reset.
 
-    An entry's whole return is on its last row, `next.done & ~done`, unless its game pays it after it has left: then it
-    is on the episode's last row.
+    An entry's whole return is on its last row, `next.done & ~done`, unless the game rewards it after it has ended. In
+    that case the return is on the episode's last row.
 
     >>> import marl_envs as me
     >>> env = me.TransformedEnv(me.make("gym:CartPole-v1"), me.RewardSum())
@@ -65,16 +64,14 @@ class StepCounter(Transform):
     _on_host = ("_count",)
 
     def __init__(self, max_steps: int | None = None) -> None:
-        if max_steps is not None and (not hasattr(max_steps, "__index__") or operator.index(max_steps) < 1):
-            raise ValueError(f"max_steps must be an integer of at least 1, or None for no limit; got {max_steps!r}.")
-        self.max_steps = None if max_steps is None else operator.index(max_steps)
+        self.max_steps = None if max_steps is None else checked_count("max_steps", max_steps, 1)
 
     def setup(self, specs: EnvSpecs) -> None:
         spec = Unbounded((*specs.batch_size, 1), torch.int64, device=specs.device)
         # Under another StepCounter the count is the same, so the two can share the key.
         if specs.observation_spec.get(_COUNT) != spec:
             declare(specs, _COUNT, spec, self)
-        self._count = spec.to("cpu").zero()  # On the host, where reaching the limit can be seen without a wait.
+        self._count = spec.to("cpu").zero()  # On the CPU, comparing it with the limit needs no GPU sync.
 
     def restart(self, masks: dict[Key, Tensor]) -> None:
         self._count = self._count.masked_fill(

@@ -26,7 +26,7 @@ class TransformedEnv(Wrapper):
                 raise TypeError(f"Expected Transform instances, each as its own argument; got {transform!r}.")
             if "_context" in vars(transform) or any(transform is other for other in transforms[:index]):
                 raise ValueError(f"This {type(transform).__name__} already serves an env. Build a new one for each.")
-        # Taken now, as settings that a curriculum changes later are state.
+        # Only the initial settings identify the env. Later changes, as in a curriculum, are saved as state.
         self.__settings = [repr(transform) for transform in transforms]
         specs = [env.specs]
         for transform in transforms:
@@ -45,6 +45,6 @@ def _set_up(transform: Transform, given: EnvSpecs) -> EnvSpecs:
     """Return the specs as `transform` leaves them."""
     transform._given_specs, specs = given, given.clone()
     transform.setup(specs)
-    # A ClipAction further in vouches for the action that it saw, not for what a later transform puts in its place.
+    # If this transform replaces an action's spec, an earlier ClipAction no longer covers that action.
     specs.clipped -= {key for key in given.clipped if specs.action_spec.get(key) != given.action_spec.get(key)}
     return specs

@@ -25,7 +25,7 @@ def listed(keys: Keys) -> list[NestedKey] | None:
 def chosen(
     specs: EnvSpecs, keys: list[NestedKey] | None, usual: dict[Key, Leaf], allowed: dict[Key, Leaf], user: object
 ) -> dict[Key, Leaf]:
-    """Return `usual`, or what `keys` name: the `usual` tensors below a level, or the `allowed` ones elsewhere."""
+    """Return the specs that `keys` select: `usual` ones under a level's key, and `allowed` ones under any other."""
     found: dict[Key, Leaf] = {}
     levels = specs.levels
     for prefix in [()] if keys is None else map(as_key, keys):

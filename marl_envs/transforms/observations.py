@@ -18,8 +18,8 @@ from marl_envs.transforms.keys import Keys, chosen, declare, listed, observed, w
 class FrameStack(Transform):
     """Shows each agent its current observation, after the last `size - 1` that it acted on: `[*B, n, size, ...]`.
 
-    So a stack advances once for each move of its agent, and not while it waits or when a teammate respawns. A new stack
-    is filled with its first observation, and an absent agent shows zeros.
+    A stack therefore advances once for each move of its agent, and not while it waits or when a teammate respawns. A
+    new stack is filled with its first observation, and an absent agent shows zeros.
 
     Args:
         keys: the groups or keys to stack, if not every `observation`.
@@ -97,12 +97,7 @@ class AgentId(Transform):
         first, total = 0, sum(sizes.values())
         for group, size in sizes.items():
             width = total if self.across_groups else size
-            numbers = (
-                torch.arange(first, first + size, device=specs.device)
-                if group
-                else torch.tensor(0, device=specs.device)
-            )
-            ids = torch.nn.functional.one_hot(numbers, width)
+            ids = torch.eye(width, dtype=torch.int64, device=specs.device)[slice(first, first + size) if group else 0]
             first += size if self.across_groups else 0
             key = (*group, self.key or "observation")
             spec = specs.observation_spec.get(key)
@@ -149,7 +144,7 @@ class GlobalState(Transform):
 
     Args:
         keys: the groups or keys to join, if not every `observation`.
-        replace: whether to do so in a game that has its own `state`. By default that one stays.
+        replace: whether to do so in a game that has its own `state`. By default the game's is kept.
 
     >>> import marl_envs as me
     >>> me.TransformedEnv(me.make("pettingzoo:classic/tictactoe"), me.GlobalState()).reset()["state"].shape
@@ -187,7 +182,7 @@ class GlobalState(Transform):
 
 
 def _lean(bound: Tensor, axis: int) -> Tensor:
-    """Return a spec's bound in full from `axis` on, and before it only as large as it must be."""
+    """Return a bound with its full shape from `axis` on, and with size 1 in any earlier axis that was broadcast."""
     lean = compact(bound)
     return lean.expand(*lean.shape[:axis], *bound.shape[axis:])
 

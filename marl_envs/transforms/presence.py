@@ -16,22 +16,22 @@ from marl_envs.saving import State
 class AgentPresence:
     """Masks `[*level, 1]` by level, for the step or reset under way. No array is ever changed in place.
 
-    Flags alone do not tell an agent that waits for its first turn from one that has yet to join: neither acts, and
-    neither is done. The one that has yet to join shows zeros, so an agent is present from when it first acts or first
-    shows anything else.
+    The flags cannot tell an agent that waits for its first turn from one that has not joined yet, because neither acts
+    and neither is done. An agent that has not joined observes zeros, so an agent counts as present from its first
+    action or its first nonzero observation.
     """
 
     def __init__(self, specs: FlatSpecs) -> None:
         self.levels, self.device = specs.levels, specs.device
         nobody = {key: np.zeros(level.shape, bool) for key, level in self.levels.items()}
         self.present: Masks = dict(nobody)
-        """Has a real observation: it is in the game, or left it on this step."""
+        """The agents that are in the game, or that left it on this step."""
         self.fresh: Masks = dict(nobody)
-        """Is present, and this is not a second look at its last observation."""
+        """The present agents whose observation is new. In a partial reset, only the restarted ones are."""
         self.acted: Masks = dict(nobody)
-        """Acted in the last step."""
+        """The agents that acted in the last step."""
         self.begun: Masks = dict(nobody)
-        """Has acted since its last restart."""
+        """The agents that have acted since they last restarted."""
         self.restarting: Masks = dict(nobody)
         """The masks of the last restart."""
         self._masks = specs.masks
@@ -63,11 +63,11 @@ class AgentPresence:
             self.fresh[key] = self.present[key] & masks[key]
 
     def discount(self, envs: Array) -> None:
-        """Note that nothing is new in `envs` (`[*B, 1]`)."""
+        """Mark the observations of `envs` (`[*B, 1]`) as not new, so that statistics do not count them."""
         self.fresh = {key: fresh & ~self.levels[key].spread(envs) for key, fresh in self.fresh.items()}
 
     def choose(self, mask: Array, under: Tensor, elsewhere: Tensor) -> Tensor:
-        """Return `under` where a level's `mask` is set and `elsewhere` where not: one of the two itself, if it can."""
+        """Return `under` where a level's `mask` is set and `elsewhere` where it is not, without a copy if possible."""
         if surely_full(mask):
             return under
         if elsewhere.ndim and not may_be_set(mask):
@@ -81,7 +81,7 @@ class AgentPresence:
         return self.choose(self.present[level], value, value.new_zeros(()))
 
     def copy(self) -> "AgentPresence":
-        """Return a twin whose steps leave this one alone."""
+        """Return a copy that can be stepped without changing this object."""
         twin = copy.copy(self)
         vars(twin).update({name: dict(table) for name, table in vars(self).items() if isinstance(table, dict)})
         return twin

@@ -31,11 +31,12 @@ class RunningNorm(Transform):
 
     def __init__(
         self,
-        keys: Keys,
-        clip: float | None,
-        per_env: bool,
-        frozen: bool,
-        statistics: Statistics | Sequence[Statistics] | None,
+        keys: Keys = None,
+        *,
+        clip: float | None = 10.0,
+        per_env: bool = False,
+        frozen: bool = False,
+        statistics: Statistics | Sequence[Statistics] | None = None,
     ) -> None:
         if clip is not None and not clip > 0:
             raise ValueError(f"clip must be above 0, or None for no clipping; got {clip}.")
@@ -51,7 +52,7 @@ class RunningNorm(Transform):
         return {public_key(key): self._shaped(key, _in_all(moments)) for key, moments in self._moments.items()}
 
     def load_statistics(self, statistics: Statistics | Sequence[Statistics]) -> None:
-        """Take over the `statistics()` of another transform, or pool those of a list. They count from the next step."""
+        """Load the `statistics()` of another transform, or pool those of a list. They apply from the next step."""
         parts = [statistics] if isinstance(statistics, Mapping) else list(statistics)
         if not parts or not all(isinstance(part, Mapping) for part in parts):
             raise TypeError(f"Expected what statistics() returns, or a list of that; got {type(statistics).__name__}.")
@@ -63,12 +64,12 @@ class RunningNorm(Transform):
         self._unshared = {key: _empty(moments) for key, moments in self._moments.items()}
 
     def shares(self) -> dict[Key, Share]:
-        """Return this copy's part in the statistics of all copies of a run."""
+        """Return this copy's running statistics, and the part of them that it has not yet shared with other copies."""
         unshared = self._moments if self._unshared is None else self._unshared
         return {key: Share(_in_all(moments), _in_all(unshared[key])) for key, moments in self._moments.items()}
 
     def take_shared(self, totals: Mapping[Key, Moments]) -> None:
-        """Go on from the statistics of all copies together, if there are any."""
+        """Continue from the merged statistics of all copies, unless `totals` is empty."""
         if totals:
             self.load_statistics({key: self._shaped(key, own) for key, own in totals.items()})
 
@@ -131,7 +132,7 @@ class RunningNorm(Transform):
         return rows.float() if single else widened(rows)
 
     def _take_in(self, key: Key, rows: Tensor) -> Moments:
-        """Count those of `rows` that are new, unless frozen, and return the statistics of `key`."""
+        """Update the statistics of `key` with the new ones among `rows`, unless they are frozen, and return them."""
         if self.frozen and not self._informed:
             raise RuntimeError(
                 f"This {type(self).__name__} is frozen but has no statistics. Pass those of the training env as "
@@ -141,10 +142,10 @@ class RunningNorm(Transform):
         if self.learning and not self.frozen and may_be_set(fresh):
             counted = None if surely_full(fresh) else as_tensor(fresh.reshape(self._pools, -1, 1), rows.device)
             batch = measured(rows.detach(), counted)
-            if not rows.is_cpu or isinstance(fresh, Tensor):  # Its verdict is read later, with the env's own checks.
-                spoilt = ~batch["var"].sum().isfinite()
-                self._context.pending.add(Check(spoilt, lambda _: self._not_finite(key)))
-                batch = _mapped(batch, lambda part: part.masked_fill(spoilt, 0))
+            if not rows.is_cpu or isinstance(fresh, Tensor):  # Defer the check, so that it needs no GPU sync.
+                invalid = ~batch["var"].sum().isfinite()
+                self._context.pending.add(Check(invalid, lambda _: self._not_finite(key)))
+                batch = _mapped(batch, lambda part: part.masked_fill(invalid, 0))
             elif not math.isfinite(batch["var"].sum()):
                 raise self._not_finite(key)
             self._moments[key], self._informed = merged(self._moments[key], batch), True
@@ -154,8 +155,8 @@ class RunningNorm(Transform):
 
     def _not_finite(self, key: Key) -> Exception:
         return ValueError(
-            f"{public_key(key)!r} is NaN, infinite or too large to square, which would spoil the statistics of "
-            f"{type(self).__name__} for good. They are unchanged. Mend it in a transform that comes earlier."
+            f"{public_key(key)!r} is NaN, infinite or too large to square, which would corrupt the statistics of "
+            f"{type(self).__name__} permanently. They are unchanged. Fix the value in an earlier transform."
         )
 
     def _standardised(self, rows: Tensor, moments: Moments) -> Tensor:
@@ -191,17 +192,6 @@ class ObservationNorm(RunningNorm):
     """
 
     _flat = True
-
-    def __init__(
-        self,
-        keys: Keys = None,
-        *,
-        clip: float | None = 10.0,
-        per_env: bool = False,
-        frozen: bool = False,
-        statistics: Statistics | Sequence[Statistics] | None = None,
-    ) -> None:
-        super().__init__(keys, clip, per_env, frozen, statistics)
 
     def setup(self, specs: EnvSpecs) -> None:
         allowed: dict[Key, Leaf] = {
@@ -248,7 +238,7 @@ class RewardNorm(RunningNorm):
     ) -> None:
         if not 0 <= gamma <= 1:
             raise ValueError(f"gamma must be from 0 to 1, got {gamma}.")
-        super().__init__(keys, clip, per_env, frozen, statistics)
+        super().__init__(keys, clip=clip, per_env=per_env, frozen=frozen, statistics=statistics)
         self.gamma = float(gamma)
 
     def setup(self, specs: EnvSpecs) -> None:
@@ -302,16 +292,11 @@ def _mapped(moments: Moments, change: Callable[[Tensor], Tensor]) -> Moments:
 
 
 def _like(moments: Moments, like: Moments) -> Moments:
-    """Return one pool's `moments` for every pool of `like`, on its device."""
-    count, mean, var = (
-        torch.empty_like(old).copy_(new.to(old.dtype), non_blocking=True)
-        for new, old in (
-            (moments["count"], like["count"]),
-            (moments["mean"], like["mean"]),
-            (moments["var"], like["var"]),
-        )
-    )
-    return Moments(count=count, mean=mean, var=var)
+    """Return a copy of `moments` with the shape, dtype and device of `like`."""
+    placed = _empty(like)
+    for name in ("count", "mean", "var"):
+        placed[name].copy_(moments[name].to(like[name].dtype), non_blocking=True)
+    return placed
 
 
 def _empty(like: Moments) -> Moments:

@@ -25,10 +25,10 @@ _HOOKS = {"action": ["on_action"], "step": ["on_step", "on_observation"], "reset
 
 
 class Stage:
-    """Runs a transform's hooks, and leaves the data as an env would: so a chain equals the same transforms nested.
+    """Runs one transform's hooks and then applies the episode rules, so that a chain equals nested `TransformedEnv`s.
 
-    A user's hooks get a TensorDict of copies, and what they leave in it is checked and copied. The library's own work
-    on the leaves, as that costs a tenth of the time.
+    A user's hooks get a TensorDict of copies, and their results are checked and copied. The built-in transforms work on
+    the flat leaves, which takes a tenth of the time.
     """
 
     def __init__(self, transform: Transform, context: Context, before: FlatSpecs, after: FlatSpecs) -> None:
@@ -42,7 +42,7 @@ class Stage:
         }
         self.acts = bool(self._hooks["action"])
         self._shown: Leaves = {}
-        """What this transform last made of the observations, which the envs that a reset leaves alone go on showing."""
+        """This transform's last observations. In a partial reset, the envs that are not reset keep these."""
         self._given: Leaves = {}
         """The last step of an evaluation, as it reached this transform."""
         self.use_specs(before, after)
@@ -109,7 +109,7 @@ class Stage:
         return outcome
 
     def unnormalized_rewards(self, rewards: Leaves) -> Leaves:
-        """Pass `rewards`, which earlier transforms have normalised, through this one as if they had not."""
+        """Apply this transform to `rewards`, the values that they would have without any earlier `RewardNorm`."""
         transform = self.transform
         if self._given and isinstance(transform, RewardNorm):
             return {key: self._given[key] for key in transform._levels} | rewards
@@ -127,7 +127,7 @@ class Stage:
         return tensors
 
     def carry(self, between_steps: bool) -> dict[tuple[str, Any], Tensor]:
-        """Return what this stage shows, unless the next step replaces that unread, and its transform's host tensors."""
+        """Return the tensors that a traced step carries for this stage: its last observations and its host tensors."""
         shown = {} if between_steps and self._hooks["step"] else self._shown
         on_host = {("host", name): getattr(self.transform, name) for name in self.transform._on_host}
         return {("device", key): value for key, value in shown.items()} | on_host
@@ -147,7 +147,7 @@ class Stage:
     def _run(self, event: str, given: Leaves, masks: dict[Key, Tensor] | None = None) -> Leaves:
         copies = dict(given) if self.flat else cloned(given)
         data: Any = copies if self.flat else nest(copies, self._nodes, self.specs.device)
-        # On the CPU a write through NumPy would go unseen, and reading is no wait.
+        # Writes are counted only on a GPU. On the CPU, NumPy's writes escape the count, and reading flags is cheap.
         watched = () if self.flat or self.specs.device == CPU else self.specs.signals
         writes = {key: write_count(copies[key]) for key in watched if key in copies}
         for name in self._hooks[event]:
@@ -162,7 +162,7 @@ class Stage:
         if self.flat:
             return data
         leaves = flatten(data)
-        # Reading a flag back from a device is a wait, so those that the hooks left alone stay the given ones.
+        # Reading a flag from a GPU needs a sync, so the flags that the hooks did not change are passed on unread.
         untouched = {
             key: given[key]
             for key in writes
@@ -185,7 +185,7 @@ class Stage:
             raise
 
     def _drop_bonuses_of_the_ended(self, leaves: Leaves, given: Outcome) -> None:
-        """Zero the reward of each entry that had ended before this step, unless its game has paid it."""
+        """Zero the reward that a transform gave to an entry that had already ended, unless the game rewarded it too."""
         for key in self.specs.rewards:
             ended = given.state.flags_before[self.specs.levels[self.specs.level_of[key]].done]
             if may_be_set(ended):

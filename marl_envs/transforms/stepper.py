@@ -72,7 +72,7 @@ class TransformStepper(WrapperStepper):
         )
 
     def _must_check_actions(self) -> bool:
-        """Say whether the inner env's check of the actions could give another verdict than this env's."""
+        """Say whether this env must check the actions itself, because the inner env's check could disagree."""
         if super()._must_check_actions() or not self._same_actions:
             return True
         mine, theirs = self.state, self.inner.state
@@ -174,7 +174,7 @@ class TransformStepper(WrapperStepper):
     # Specs.
 
     def _flat_chain(self) -> list[FlatSpecs]:
-        """Every stage has all the flags, so that one set of them serves the whole chain."""
+        """Return the specs before and after each stage. All get the outermost done spec, so that they share flags."""
         return [FlatSpecs(replace(each, done_spec=self.specs.tree.done_spec)) for each in self._chain]
 
     def _outward_specs(self, inner: EnvSpecs) -> EnvSpecs:

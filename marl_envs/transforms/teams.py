@@ -15,8 +15,8 @@ from marl_envs.transforms.base import Transform
 class TeamReward(Transform):
     """Writes the sum or the mean of a team's agents' rewards as that team's `reward`, `[*B, k]`.
 
-    The agents keep their own. All groups of the team count, and so does a payout to an agent that has left. Where the
-    game pays only the team, its reward stays as it is.
+    The agents keep their own rewards. All groups of the team count, and so does a reward to an agent that has already
+    ended. If the game rewards only the team, that reward is left as it is.
 
     Args:
         team: the root by default, or the key of a team.

@@ -48,7 +48,7 @@ class AgentIndex:
         return (key := (*self.group, "reward")) in arrays and bool(arrays[key][self.index].any())
 
     def info(self, arrays: Arrays) -> dict[str, Any]:
-        # A reset has no rewards.
+        # The result of a reset lacks the reward keys.
         info = {name: read(arrays) for name, (key, read) in self._info.items() if key is None or key in arrays}
         return info if self.acts(arrays) or self.flag(arrays, "done") else info | {"waiting": True}
 
@@ -86,7 +86,7 @@ class AgentIndex:
         return space_of(self._outputs[key], index)
 
     def _other_keys(self) -> dict[str, tuple[Key | None, Reader]]:
-        """Return a reader for each key that is not shown otherwise. A name that is taken gains its level's."""
+        """Return a reader for each key that goes into the agent's info. A repeated name gets its level as a prefix."""
         found: dict[str, tuple[Key | None, Reader]] = {}
         for level in self._levels:
             node, index = self._outputs[level] if level else self._outputs, self.index[: len(self._shapes[level])]
@@ -110,4 +110,4 @@ class AgentIndex:
             self.observation_space = spaces.Dict(observation=self.observation_space, action_mask=space)
             self.observe = lambda arrays: {"observation": observe(arrays), "action_mask": read(arrays)}
         elif isinstance(self.action_space, spaces.Dict | spaces.Tuple):
-            self._info["action_mask"] = None, read  # It holds None, which no observation space does.
+            self._info["action_mask"] = None, read  # This mask contains None, which no observation space allows.

@@ -17,7 +17,7 @@ def require_env(env: object, bridge: str) -> None:
 
 
 class RespawnGuard:
-    """Refuses an env whose entries respawn: at once if its specs tell, else on the step that shows it.
+    """Refuses an env whose agents or teams respawn, from its specs or on the first step where one of them ends alone.
 
     A level that declares no flags ends only with its parent, unless a transform ends it.
     """
@@ -25,7 +25,7 @@ class RespawnGuard:
     def __init__(self, specs: me.EnvSpecs, reason: str) -> None:
         self.reason = reason
         self.levels = sorted(specs.respawn)
-        declaring = {key[:-1] for key, flag in specs.done_spec.leaves().items() if not getattr(flag, "implied", False)}
+        declaring = {key[:-1] for key, flag in specs.done_spec.leaves().items() if not flag.implied}
         for level in self.levels:
             if any(other[: len(level)] == level for other in declaring):
                 raise self._refusal(level)

@@ -53,7 +53,7 @@ class PettingZooBridge(pettingzoo.ParallelEnv):
         self._known_keys = set(specs.reset_spec.update(specs.reward_spec).leaves())
         self._unused_pickle: bytes | None = None
         if any(agent.reward_space.shape not in ((), (1,)) for agent in self._indices.values()):
-            # MOMAland's convention. Tools take a game that has these for a multi-objective one.
+            # By MOMAland's convention, only a multi-objective game has these two attributes.
             self.reward_spaces = {name: agent.reward_space for name, agent in self._indices.items()}
             self.reward_space = self.reward_spaces.__getitem__
 
@@ -119,7 +119,7 @@ class PettingZooBridge(pettingzoo.ParallelEnv):
         except TypeError:
             if self._unused_pickle is None:
                 raise
-            return _new_copy, (self._unused_pickle,)  # A game on the host pickles only before its first reset.
+            return _new_copy, (self._unused_pickle,)  # A `RowEnv` can be pickled only before its first reset.
 
     def _inputs(self, actions: Mapping[str, Any]) -> TensorDictBase:
         if not isinstance(actions, Mapping):
@@ -136,7 +136,7 @@ class PettingZooBridge(pettingzoo.ParallelEnv):
 
     def _update_agents(self, data: TensorDictBase) -> tuple[Arrays, list[AgentIndex]]:
         """Bring `agents` up to date. Return the data, and the agents that it must be reported to."""
-        if not self.marl_env.batch_locked:  # Its state is in the data.
+        if not self.marl_env.batch_locked:  # Such an env keeps its state in the TensorDict.
             self._carried = data.exclude(*self.marl_env.reward_keys).clone()
         self._arrays = arrays = {
             key if isinstance(key, tuple) else (key,): value.numpy(force=True) for key, value in data.items(True, True)

@@ -39,7 +39,7 @@ def space_of(spec: Any, index: Index, *, action: bool = False) -> spaces.Space:
 
 
 def reader(spec: Any, key: Key, index: Index, *, scalars: bool = False) -> Reader:
-    """Return a function that reads the entry at `index` under `key`. With `scalars`, no array has zero dimensions."""
+    """Return a function that reads the entry at `index` under `key`. With `scalars`, a 0-d value is a scalar."""
     if isinstance(spec, me.Composite):
         parts = {name: reader(part, (*key, str(name)), index, scalars=scalars) for name, part in spec.items()}
         return lambda arrays: _shaped({name: read(arrays) for name, read in parts.items()})
@@ -126,7 +126,7 @@ def _choices(counts: np.ndarray, dtype: np.dtype) -> spaces.Space:
 
 
 def _shaped(parts: dict[Any, Any]) -> Any:
-    """Return `parts` as a tuple if its names count from "0", else as it is."""
+    """Return `parts` as a tuple if its keys are "0", "1" and so on, and otherwise as the dict that it is."""
     positions = [str(position) for position in range(len(parts))]
     return tuple(parts[name] for name in positions) if parts and parts.keys() == set(positions) else parts
 

@@ -81,7 +81,7 @@ class TorchRLBridge(torchrl.envs.EnvBase):
             )
         results = self.marl_env.step(tensordict.select(*self._input_keys, strict=False)).get("next")
         self._check_results(results)
-        self._void_lost_steps(tensordict, results)
+        self._mask_lost_steps(tensordict, results)
         self._own_results = results.copy() if self._nested_levels else None
         return results
 
@@ -107,7 +107,7 @@ class TorchRLBridge(torchrl.envs.EnvBase):
         results = step.get("next")
         self._check_results(results)
         self._drop_undeclared(following)
-        self._void_lost_steps(tensordict, results)
+        self._mask_lost_steps(tensordict, results)
         if (preset := tensordict.get("next", None)) is not None:
             results.update(preset.exclude(*self._result_keys))
         tensordict.set("next", results)
@@ -122,7 +122,7 @@ class TorchRLBridge(torchrl.envs.EnvBase):
 
     @classmethod
     def _complete_done(cls, done_spec: Any, data: TensorDictBase) -> TensorDictBase:
-        return data  # Our flags are complete, and finding that out takes TorchRL a tenth of a small step.
+        return data  # The flags are already complete, and TorchRL's check would cost a tenth of a small step.
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         return None if seed is None else self.marl_env.set_seed(seed, static_seed)
@@ -145,7 +145,7 @@ class TorchRLBridge(torchrl.envs.EnvBase):
         self.is_closed = True
 
     def __del__(self) -> None:
-        """TorchRL would close the env here, though the caller may still hold it."""
+        """Leave the env open. TorchRL's own destructor would close it, though the caller may still use it."""
 
     def _refuse_nested_masks(self, tensordict: TensorDictBase) -> None:
         root = tensordict.get("_reset", None)
@@ -157,7 +157,7 @@ class TorchRLBridge(torchrl.envs.EnvBase):
                     "whole envs. Set '_reset' at the root, or call reset on marl_env."
                 )
 
-    def _void_lost_steps(self, tensordict: TensorDictBase, results: TensorDictBase) -> None:
+    def _mask_lost_steps(self, tensordict: TensorDictBase, results: TensorDictBase) -> None:
         """Clear each `mask` where a worker lost the step. It works in place, as TorchRL passes shallow copies."""
         if (lost := results.get("lost", None)) is not None and lost.dtype == torch.bool and lost.any():
             for key in self._mask_keys:
@@ -165,7 +165,7 @@ class TorchRLBridge(torchrl.envs.EnvBase):
                     mask &= ~expand_as_right(lost.squeeze(-1), mask)
 
     def _pass_down_added_ends(self, tensordict: TensorDictBase, results: TensorDictBase, own: TensorDictBase) -> None:
-        """Give an end that a transform set at the root to the agents that were running, and to those alone."""
+        """Copy the flags that a TorchRL transform set at the root to the agents that had not ended yet."""
         root = {flag: results.get(flag, None) for flag in _FLAGS}
         if any(value is None or value.shape != own.get("done").shape for value in root.values()):
             return  # A transform has renamed the flags or changed the batch.
@@ -208,7 +208,7 @@ class TorchRLBridge(torchrl.envs.EnvBase):
 class MaskedTorchRLBridge(TorchRLBridge):
     """A bridge whose random actions come from the env, which has action masks or inputs beside the actions.
 
-    The others keep TorchRL's `rand_action`, because its transforms that change an action spec refuse an override.
+    Other envs keep TorchRL's `rand_action`, because TorchRL's action transforms refuse an env that overrides it.
     """
 
     _action_spec_class = _torchrl_specs.MaskableActions

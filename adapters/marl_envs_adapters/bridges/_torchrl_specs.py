@@ -21,8 +21,8 @@ def composite(spec: me.Composite, cls: Any = rl.Composite) -> Any:
 def outputs(specs: me.EnvSpecs) -> tuple[Any, Any]:
     """Return TorchRL's observation spec and done spec.
 
-    Its collector starts a new trajectory wherever any key of the done spec is set, which for a dead agent's `done` and
-    `terminated` is every step. So below the root those are declared as observations. `truncated` stays, because
+    TorchRL's collector starts a new trajectory whenever any key of the done spec is set. A dead agent's `done` and
+    `terminated` are set on every step, so below the root they are declared as observations. `truncated` stays, because
     StepCounter and `set_truncated` pass their ends, `done` included, only to levels that have a key in the done spec.
 
     An unbatched single-agent env gets no `is_init`, as TorchRL would take it for a feature of the observation.

@@ -48,7 +48,7 @@ def make(name: str, options: Mapping[str, Any]) -> tuple[str, Any]:
     elif name.startswith(tuple(_SUITES)) and not _is_registered(name):
         package = _SUITES[name[: name.index("-") + 1]]
         require(package, package)
-    # Old Gym's registry has something of its own only if a module that uses it has been imported.
+    # Old Gym's registry is searched only if the user's code has already imported that package.
     old = sys.modules.get("gym")
     libraries = [require("gymnasium", "gym")] if old is None or is_installed("gymnasium") else []
     libraries += [old] if old is not None and isinstance(old.envs.registry, dict) else []

@@ -59,7 +59,7 @@ def _package_of(name: str, options: Mapping[str, Any]) -> str:
 
 
 def _listed(package: str) -> list[str]:
-    """Return the maps of `package`. Those of SMAC and SMACv2 are read from their source, as the two imports clash."""
+    """Return the maps of `package`. SMAC and SMACv2 cannot both be imported, so their source is parsed instead."""
     if package == "smaclite" or f"{package}.{_MAPS}" in sys.modules:
         return _maps(package)
     for folder in getattr(find_spec(package), "submodule_search_locations", None) or ():

@@ -30,7 +30,7 @@ _NAME = re.compile(
 _NUMBER = attrgetter("_value_")
 """An action's number, without the cost of its `value` property."""
 _TEMPLATE = "Foraging-8x8-2p-2f"
-"""The package registers only some sizes: not the five foods of its own paper. The rest differ in their keywords."""
+"""The package registers only some sizes, so every task is built from the keywords of this one."""
 
 
 class LbforagingEnv(SuiteEnv):

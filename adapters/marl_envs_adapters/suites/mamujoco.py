@@ -56,14 +56,14 @@ class MaMujocoEnv(SuiteEnv):
         if not (name in (*_TASKS, _COUPLED) or (robot and any_split)):
             raise unknown_name("MaMuJoCo task", task, _TASKS)
         kind = module.MultiAgentMujocoEnv
-        # A segmented robot is written to one file in the package and then removed, which workers would do at once.
+        # The package writes a segmented robot to one temporary file, which several workers must not do at once.
         assets = Path(import_module(str(module.__package__)).__path__[0], "assets")
         with FileLock(assets / "segments.lock") if segmented else nullcontext():
             # MuJoCo draws only when it is asked to, so the mode costs nothing.
             return name, build(partial(kind, robot, split, render_mode="rgb_array"), options, name, lambda: kind)
 
     def _draw(self) -> Any:
-        """Gymnasium draws into the OpenGL context that was used last, which may be another env's."""
+        """Select this env's OpenGL context and draw. Gymnasium would use the latest context, even another env's."""
         renderer = self.unwrapped.single_agent_env.unwrapped.mujoco_renderer
         if renderer.viewer is not None:
             renderer.viewer.make_context_current()
@@ -85,6 +85,6 @@ class MaMujocoEnv(SuiteEnv):
 
 
 def _free_textures(viewer: Any) -> None:
-    """Left to its destructor, MuJoCo would delete the objects of the same numbers in another env's context."""
+    """Free a viewer's textures in its own OpenGL context. MuJoCo's destructor may use another env's context."""
     viewer.make_context_current()
     viewer.con.free()

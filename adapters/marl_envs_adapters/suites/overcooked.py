@@ -108,7 +108,7 @@ class Kitchen:
     def render(self) -> np.ndarray:
         if any(len(getattr(each, "ingredients", ())) > 3 for each in self.current.all_objects_list):
             raise RuntimeError("overcooked-ai has no picture of a soup with more than 3 ingredients.")
-        # A new one each time, as its fonts die with anyone's `pygame.quit()`.
+        # The visualizer is not kept, because any call of `pygame.quit()` invalidates its fonts.
         painter = require("overcooked_ai_py.visualization.state_visualizer", "overcooked").StateVisualizer()
         with overcooked_rules.recipes_of(self.mdp):
             surface = painter.render_state(self.current, self.mdp.terrain_mtx)
