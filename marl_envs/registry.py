@@ -3,6 +3,7 @@
 import difflib
 import functools
 import operator
+import pkgutil
 import re
 import warnings
 from importlib.metadata import entry_points
@@ -14,6 +15,8 @@ from marl_envs.runners import ParallelEnv, SerialEnv
 
 _GROUP = "marl_envs.adapters"
 _WORKER_OPTIONS = ("timeout", "restart", "start_method")
+# The families that `backend="torch"` plays, by the start of their ids.
+_IN_TORCH: dict[str, str] = {}
 
 
 def make(
@@ -26,12 +29,13 @@ def make(
         num_workers: the number of processes for the copies; 0 keeps them in this one, and None uses every core.
             The data is the same either way.
         kwargs: `timeout`, `restart` and `start_method` go to the `ParallelEnv`, and so need workers. A game that has
-            an option of one of those names gets it instead.
+            an option of one of those names gets it instead. `backend="torch"` plays MPE, Level-Based Foraging, RWARE
+            or Overcooked as a batch of tensors, in place of the Python original.
 
     >>> make("pettingzoo:mpe/simple_spread", num_envs=4, seed=0).group_map
     {'agents': ['agent_0', 'agent_1', 'agent_2']}
     """
-    adapter, name = find_adapter(id)
+    adapter, name = find_adapter(id, kwargs.pop("backend", None) if has_torch_backend(id) else None)
     if num_envs is not None and operator.index(num_envs) < 1:
         raise ValueError(f"num_envs must be at least 1, got {num_envs}.")
     if num_workers is not None and operator.index(num_workers) < 0:
@@ -99,10 +103,20 @@ def load_adapter(name: str) -> Any:
     return entry_points(group=_GROUP)[name].load()
 
 
-def find_adapter(id: str) -> tuple[Any, str]:
-    """Split an id into its adapter's class and the name within it."""
+def has_torch_backend(id: str) -> bool:
+    """Say whether `id` is of a family that `backend="torch"` plays."""
+    return str(id).startswith(tuple(_IN_TORCH))
+
+
+def find_adapter(id: str, backend: str | None = None) -> tuple[Any, str]:
+    """Split an id into its adapter's class, or with `backend="torch"` its game's, and the name within it."""
     if not isinstance(id, str):
         raise TypeError(f"An id is a string such as 'vmas:navigation', got {type(id).__name__}.")
+    if backend not in (None, "python", "torch"):
+        raise ValueError(f"backend must be 'python' or 'torch', got {backend!r}.")
+    for start, game in _IN_TORCH.items() if backend == "torch" else ():
+        if id.startswith(start):
+            return pkgutil.resolve_name(game), id.removeprefix(start)
     prefix, colon, name = id.partition(":")
     known = adapters()
     if colon and prefix in known:

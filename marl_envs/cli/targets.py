@@ -26,7 +26,7 @@ class Target:
         self.id = id
         self._factory: Callable[..., Any] | None = None
         try:
-            adapter = registry.find_adapter(id)[0]
+            adapter = registry.find_adapter(id, "torch" if options.get("backend") == "torch" else None)[0]
         except ValueError as unknown:
             if ":" not in id:
                 raise
