@@ -4,8 +4,15 @@ Two releases wrote version 1. The second added keys without raising the version,
 the keys that it lacks.
 """
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import io
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+from marl_envs.objects.code import follow, value_at
+from marl_envs.objects.places import show
 
 State = dict[str, Any]
 
@@ -17,6 +24,8 @@ _ADDED_KEYS: list[tuple[set[str], State]] = [
     # The first release searched a policy less deeply.
     ({"weights", "generators"}, {"arrays": {}, "pools": {}, "values": {}, "may_lack_parts": True}),
 ]
+_advanced: dict[int, Iterator[Any]] = {}
+"""The iterators that a load has advanced, by id. A second game that shares one could not go back to its own entry."""
 
 
 def to_current(value: Any) -> None:
@@ -25,6 +34,8 @@ def to_current(value: Any) -> None:
         if value.keys() >= {"format_version", "source", "state"}:
             value["from_first_release"] = "steps" not in value["state"]
             value["format_version"] = 2
+        if value.keys() >= {"reseed", "watched_steps", "episode"} and "saved_by" not in value:
+            _convert_game(value)
         for known, added in _ADDED_KEYS:
             if value.keys() >= known:
                 value.update(added | value)
@@ -55,3 +66,93 @@ def name_watched_weights(weights: State, declared: Iterable[str]) -> State:
     for index, name in enumerate(unsaved):
         weights = {saved.replace(f"policy.<used {index}>", name): value for saved, value in weights.items()}
     return weights
+
+
+def _convert_game(state: State) -> None:
+    """Convert the state of a PettingZoo, Gym or SMAC game."""
+    state["saved_by"] = "second release" if "carryover" in state else "first release"
+    state.setdefault("set_attributes", ())
+    if episode := state["episode"]:
+        # MAgent2's first step was not corrected yet, so an episode that has taken it must be replayed as it was.
+        episode.update({"settings": (), "corrected": not len(episode["actions"])} | episode)
+    for record in filter(None, (state, episode)):
+        labelled, record["carryover"], record["positions"] = record.get("carryover", {}), {}, {}
+        for label, (by_index, (kind, value)) in labelled.items():
+            # A label was a path joined by dots, with "[:]" for contents. It also spelt out the way to a base class.
+            names = re.sub(r"\.__bases__\.\d+", "", label.removesuffix("[:]")).split(".")
+            path = tuple(int(name) if name.isdigit() else name for name in names)
+            if not label.endswith("[:]"):
+                is_absent = kind == "plain" and not value
+                slot = ("plain", None) if is_absent else (kind, value[0]) if kind == "plain" else value[0]
+                record["carryover"].setdefault(path, (False, "absent" if is_absent else "value", slot))
+            elif kind == "plain" and isinstance(value, int | tuple):
+                record["positions"][path] = value  # A file's offset, or an iterator's epoch and position.
+            else:
+                record["carryover"][path] = True, "indices" if by_index else "value", (kind, value)
+
+
+@contextlib.contextmanager
+def iterators_advanced(state: State, starter: Any, episode: Any) -> Iterator[None]:
+    """Bring a game's iterators and files to the positions that the second release saved, while `episode` is replayed.
+
+    During the replay, an iterator over the entries that the episode took is in the place of the game's own.
+    """
+    originals, ends = [], state.get("positions", {})
+    starts = state["episode"].get("positions", {}) if episode else ends
+    if episode and not any(start == (0, 0) for start in starts.values()):
+        starter.opening = None  # The constructor's reset took the first entry, and this episode has another.
+    taken = starter.resets
+    if episode and not taken and not all(hasattr(value_at(starter.simulator, path), "__next__") for path in starts):
+        starter.rewind(episode)  # The game creates it in its first reset, and positions were counted from there.
+    for path, start in starts.items():
+        source = value_at(starter.simulator, path)
+        entries = _advance(source, start, ends.get(path, start), taken, starter.opening is not None)
+        if entries is None:
+            raise RuntimeError(
+                f"This state has a position in the iterator `{show(path)}`, which can only be reached in a new game "
+                "that shares the iterator with no other and is in its first epoch. Load with exact=False."
+            )
+        if episode:
+            state["episode"]["carryover"][path] = False, "value", ("plain", entries)
+            originals.append((path, source))
+    try:
+        yield
+    finally:
+        for path, source in originals:
+            follow(starter.simulator, path).set(source)  # type: ignore[union-attr]
+
+
+def _advance(source: Any, start: Any, end: Any, resets: int, has_first_entry: bool) -> Iterator[Any] | None:
+    """Move `source` to `end`, and return an iterator over its entries from `start`, or None if that is impossible."""
+    if isinstance(source, io.IOBase):
+        source.seek(start)
+        rest = source.read()
+        source.seek(end)
+        return io.StringIO(rest) if isinstance(rest, str) else io.BytesIO(rest)
+    # We know what a game has taken only if it is new, or if its constructor's one reset took one entry.
+    is_known = not resets or (resets == end[1] - start[1] == 1 and (start[1] or has_first_entry))
+    if not hasattr(source, "__next__") or end[0] or not is_known or id(source) in _advanced:
+        return None
+    _advanced[id(source)] = source
+    return iter(list(itertools.islice(source, max(start[1] - resets, 0), end[1] - resets)))
+
+
+def checksums_of(state: State, game: Any, is_bundled: bool, ends_a_turn: bool) -> dict[str, int]:
+    """Return those checksums in `state` that a faithful replay of the unwrapped `game` still meets.
+
+    `ends_a_turn` says whether an agent of a turn-based game ended on the last step.
+    """
+    homes, changed = " ".join(kind.__module__ for kind in type(game).__mro__), set[str]()
+    if "saved_by" in state:
+        changed |= {"state"} if "magent2." in homes else set()  # It showed the walls from construction.
+        # Final observations were read before the agents' empty turns.
+        changed |= {"observation", "action_mask"} if ends_a_turn else set()
+    if state.get("saved_by") == "first release":
+        changed |= {"terminated", "truncated", "mask", "action_mask"}
+        if "butterfly.cooperative_pong" in homes or "butterfly.pistonball" in homes:
+            changed |= {"observation", "state"}
+        elif "sisl.multiwalker" in homes:
+            changed.add("state")
+        elif hasattr(game, "agent_iter") and not is_bundled:
+            changed.add("reward")
+    return {key: value for key, value in state["checksums"].items() if changed.isdisjoint(key.split("/"))}

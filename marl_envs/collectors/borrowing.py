@@ -11,7 +11,7 @@ import torch
 
 from marl_envs import rng
 from marl_envs.collectors.base import open_collectors
-from marl_envs.collectors.collector import steppers_in_play
+from marl_envs.collectors.collector import is_abandoned, steppers_in_play
 from marl_envs.collectors.dry_run import undisturbed
 from marl_envs.collectors.policy_paths import PolicyReach
 from marl_envs.collectors.policy_values import require_no_iterator
@@ -126,14 +126,17 @@ def _borrowed(stepper: Stepper) -> Iterator[int]:
     try:
         snapshot = SavedEnv(stepper)
         stepper.lend(True)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         with contextlib.suppress(Exception):
             stepper.lend(False)
+        advice = "Evaluate in a second env, or pass a function that builds one."
         if any(other.layers()[-1] is stepper.layers()[-1] for other in steppers_in_play()):
             raise RuntimeError(
-                f"A collector has open episodes in this env, and evaluation would end them. {error} "
-                "Evaluate in a second env, or pass a function that builds one."
+                f"A collector has open episodes in this env, and evaluation would end them. {error} {advice}"
             ) from error
+        # With a ValueError, an env says that its caller would lose something, even if that is no collector.
+        if isinstance(error, ValueError) and not is_abandoned(stepper):
+            raise ValueError(f"{error} {advice}") from error
         snapshot = None
     settings = stepper.save_settings() if snapshot is None else {}
     seed, batch_size = _spare_seed(stepper), stepper.specs.batch_size

@@ -1,6 +1,7 @@
 """The collector that plays in this process."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -37,6 +38,7 @@ from marl_envs.seeds import checked_seed
 from marl_envs.specs.base import Device
 
 _SOURCE = {"collector": "Collector"}
+_left_open: "weakref.WeakKeyDictionary[Stepper, int]" = weakref.WeakKeyDictionary()
 _NOTES = {"traj_ids": np.int64, "random": np.bool_, "policy_version": np.int64}
 
 
@@ -273,6 +275,9 @@ class Collector(CollectorBase):
     def _close(self) -> None:
         if self._owns_env:
             self.env.close()
+        elif self._loop is not None and not self._loop.stepped_elsewhere:
+            innermost = self._loop.stepper.layers()[-1]
+            _left_open[innermost] = innermost.state.version
 
     def _call(self) -> Call:
         """Return what calls the policy. A copy on another device is not watched: its weights are the policy's."""
@@ -432,6 +437,12 @@ class Collector(CollectorBase):
         count = np.count_nonzero(fresh)
         self._ids[fresh] = np.arange(self._episodes, self._episodes + count)
         self._episodes += int(count)
+
+
+def is_abandoned(stepper: Stepper) -> bool:
+    """Say whether the open episodes of an env were last played by a collector that has been closed."""
+    innermost = stepper.layers()[-1]
+    return _left_open.get(innermost) == innermost.state.version
 
 
 def steppers_in_play() -> list[Stepper]:

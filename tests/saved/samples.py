@@ -280,6 +280,8 @@ BUILDERS = {
     "game_with_an_iterator": lambda seed: GymEnv(IteratedLevels(itertools.cycle([5, 3, 8, 1, 9])), seed=seed),
     "game_with_a_generator": lambda seed: GymEnv(IteratedLevels(level * 3 for level in range(99)), seed=seed),
 }
+NO_LONGER_SAVED = {"game_with_an_iterator", "game_with_a_generator"}
+"""An iterator's position is no longer saved, but the positions that version 1 holds still load."""
 _UNDER_WAY = ("vmas_after_a_partial_reset", "global_generators")
 
 
@@ -296,7 +298,7 @@ def write_missing():
     folder = FOLDER / f"version_{FORMAT_VERSION}"
     folder.mkdir(exist_ok=True)
     for name, build in BUILDERS.items():
-        if not (folder / f"{name}.pt").exists():
+        if name not in NO_LONGER_SAVED and not (folder / f"{name}.pt").exists():
             with build(0) as subject:
                 if name not in _UNDER_WAY:
                     subject.rollout(3, break_when_any_done=False) if isinstance(subject, me.EnvBase) else next(subject)

@@ -5,7 +5,7 @@ import torch
 
 from marl_envs import rng
 from marl_envs.saving import FORMAT_VERSION
-from tests.saved.samples import BUILDERS, FOLDER, play_on
+from tests.saved.samples import BUILDERS, FOLDER, NO_LONGER_SAVED, play_on
 
 
 @pytest.mark.slow
@@ -25,4 +25,4 @@ def test_a_saved_sample_goes_on_as_it_did(path):
 
 def test_the_current_format_has_its_samples():
     found = {path.stem for path in FOLDER.glob(f"version_{FORMAT_VERSION}*/*.pt")}
-    assert found == set(BUILDERS), "Run: python -m tests.saved.samples"
+    assert found == BUILDERS.keys() - NO_LONGER_SAVED, "Run: python -m tests.saved.samples"

@@ -1,4 +1,4 @@
-"""Building a game by name: explaining a wrong keyword, and describing a built game for a saved state."""
+"""Builds a game by name, explains a wrong keyword, and describes a built game for a saved state."""
 
 import inspect
 import re
@@ -15,7 +15,7 @@ def is_installed(module: str) -> bool:
 
 
 def build(make: Callable[..., Any], options: Mapping[str, Any], game: str, maker: Callable[[], Any]) -> Any:
-    """Return `make(**options)`. A keyword that the game refuses is reported with those of `maker()` that are near."""
+    """Return `make(**options)`. If the game refuses a keyword, the error suggests similar ones from `maker()`."""
     try:
         return make(**options)
     except TypeError as error:

@@ -1,251 +1,195 @@
-"""What a game carries from one episode into the next: its place in a dataset, its counters, a wrapper's statistics."""
+"""What a game carries from one episode into the next: its counters, its place in a list, a wrapper's statistics."""
 
 import copy
-import dis
-import io
-from collections import deque
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
-from itertools import pairwise
-from types import CodeType, FunctionType
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 
+from marl_envs.objects.code import follow, value_at
+from marl_envs.objects.places import ABSENT, Path, Place, attributes, is_attribute, is_plain, kind_of, show
+from marl_envs.objects.snapshot import contents, equal, write
 from marl_envs.saving import unpacked
 from marl_envs_adapters._games.episode import packed
-from marl_envs_adapters._games.members import ABSENT, assigned_in, follow, layers, put
-from marl_envs_adapters._games.quirks import is_bundled
-from marl_envs_adapters._games.rewindable import Rewindable, is_opaque_iterator, rewindable
-from marl_envs_adapters._games.snapshot import (
-    GENERATORS,
-    NUMBERS,
-    Slot,
-    Snapshot,
-    is_plain,
-    is_quantity,
-    read_contents,
-    write_contents,
-)
+from marl_envs_adapters._games.holdings import Holdings
+from marl_envs_adapters._games.quirks import is_bundled, layers
 
-Values = dict[Slot, Any]
+Record = dict[Path, tuple[Any, Any]]
+"""The object at each path, and a copy of what it held."""
+Saved = dict[Path, tuple[bool, str, Any]]
+"""For each slot: whether it is written in place, its form ("value", "indices" or "absent"), and the packed value."""
+
+_NOTHING = (ABSENT, ABSENT)
+_MOST_NOTED = 4
+"""A list that grows by more entries than this from one start to the next is taken for a log."""
 
 
 class Carryover:
-    """Reads and writes `slots` of `game`, so that an episode can start again from what it started from.
+    """Reads and writes the slots in which `game` carries values over, so that an episode can be started again.
 
-    `entries` holds what each queue among them first held: a saved state names entries by their place in that.
+    The slots are learnt by comparing one start of the game, or of a copy of it, with the next.
     """
 
-    def __init__(self, game: Any, slots: Iterable[Slot] = (), entries: dict[Slot, list[Any]] | None = None) -> None:
-        self.slots, self._game, self._entries = list(slots), game, entries or {}
-        self.unsavable: Slot | None = None
-        """A set, dict or file that resets use up, and that cannot be put back."""
-        self.replaced: set[Slot] = set()
-        """The slots whose object the game replaces, so that the one in them may be another's too."""
-        self._iterators: dict[Slot, deque[tuple[int, Rewindable]]] = {}
-        """The latest iterators in each slot, numbered, as a game may make a new one for each epoch."""
+    def __init__(self, game: Any, holdings: Holdings | None) -> None:
+        self.slots: dict[Path, bool | None] = {}
+        """True where the game changes an object in place, False where it replaces it, None where it creates it once."""
+        self.used_up: dict[Path, bool] = {}
+        """The iterators, queues and sets that resets take entries from, and whether that is certain yet."""
+        self.resets_to_watch = 0
+        """How many more of the game's own resets are to be learnt from, because it had no copy to try."""
+        self._game = game
+        self.first = self._latest = _record(holdings) if holdings else {}
 
-    def read(self) -> Values:
-        """Return the value in each slot that holds one."""
-        values: Values = {}
-        for slot in self.slots:
-            holder = follow(self._game, slot.path)
-            if slot.name is not None:
-                value = follow(holder, (slot.name,))
-                if holder is not ABSENT and (value is ABSENT or value is None or is_plain(value)):
-                    values[slot] = () if value is ABSENT else (copy.deepcopy(value),)
-            elif isinstance(holder, Rewindable) or is_opaque_iterator(holder):
-                number, iterator = self._numbered(slot, holder)
-                values[slot] = number, iterator.position
-            elif (contents := read_contents(holder)) is not ABSENT:
-                values[slot] = contents
-            elif isinstance(holder, io.IOBase) and not holder.closed:
-                self.unsavable = slot  # A text file that is iterated over cannot tell its position.
-        return values
+    def read(self) -> Record:
+        """Record the slots or, while they are still being learnt, everything."""
+        if self.resets_to_watch:
+            return _record(Holdings(self._game))
+        return {path: (value := value_at(self._game, path), contents(value)) for path in self.slots}
 
-    def write(self, values: Values) -> bool:
-        """Put back what `read` returned. Return False if the game has yet to make an object that is needed."""
-        complete = True
-        for slot, value in values.items():
-            if (holder := follow(self._game, slot.path)) is ABSENT or holder is None:
-                complete = False
-            elif slot.name is not None:
-                put(holder, slot.name, copy.deepcopy(value[0]) if value else ABSENT)
-            elif isinstance(holder, Rewindable) or is_opaque_iterator(holder):
-                self._numbered(slot, holder)
-                if (iterator := dict(self._iterators[slot]).get(value[0])) is None:
-                    raise RuntimeError(f"its {_label(slot)} is not the iterator of that epoch. Index a list instead")
-                put(follow(self._game, slot.path[:-1]), slot.path[-1], iterator)
-                iterator.seek(value[1])
-            elif slot in self.replaced and type(holder) is list:
-                put(follow(self._game, slot.path[:-1]), slot.path[-1], list(value))
+    def saved(self, record: Record, slots: Iterable[Path] | None = None) -> Saved:
+        """Return the slots of `record` as tensors and plain values. An entry of a dataset is named by its index."""
+        state: Saved = {}
+        for path in self.slots if slots is None else slots:
+            (value, held), in_place = record.get(path, _NOTHING), self.slots[path]
+            dataset = self.first.get(path, _NOTHING)[1]
+            indices = {id(entry): index for index, entry in enumerate(dataset)} if type(dataset) is list else {}
+            if value is ABSENT or value is None:
+                state[path] = False, "absent" if value is ABSENT else "value", packed(None, "")
+            elif in_place is None or not (_is_value(value) or kind_of(value) in ("list", "set", "generator")):
+                continue
+            elif indices and type(held) is list and _is_part(held, dataset) and not all(map(_is_value, held)):
+                state[path] = in_place, "indices", packed(np.array([indices[id(entry)] for entry in held], int), "")
             else:
-                write_contents(holder, value)
-        return complete
-
-    def saved(self, values: Values, name: str) -> dict[str, Any]:
-        """Return `values` as tensors and plain values, by label."""
-        if self.unsavable:
-            raise RuntimeError(
-                f"{name} cannot be saved exactly: each reset takes an entry out of its {_label(self.unsavable)}, "
-                "which cannot be put back. Keep the entries in a list."
-            )
-        state = {}
-        for slot, value in values.items():
-            places = {id(entry): place for place, entry in enumerate(self._entries.get(slot, ()))}
-            if places and all(id(entry) in places for entry in value):
-                state[_label(slot)] = True, packed(np.array([places[id(entry)] for entry in value], np.int64), "")
-            else:
-                state[_label(slot)] = False, packed(value, f"the entries of its {_label(slot)}")
+                held = value if held is ABSENT else list(held) if type(held) is set else held
+                state[path] = in_place, "value", packed(held, f"the entries of its {show(path)}")
         return state
 
-    def loaded(self, state: dict[str, Any]) -> Values:
-        """Return the values in what `saved` returned, for the slots that this game has too."""
-        values = {}
-        for slot in self.slots:
-            if _label(slot) in state:
-                by_place, value = state[_label(slot)]
-                value = unpacked(value)
-                values[slot] = [self._entries[slot][place] for place in value] if by_place else value
-        return values
-
-    def _numbered(self, slot: Slot, source: Any) -> tuple[int, Rewindable]:
-        known, iterator = self._iterators.setdefault(slot, deque(maxlen=64)), rewindable(source)
-        if iterator is not source:
-            put(follow(self._game, slot.path[:-1]), slot.path[-1], iterator)
-        for number, other in known:
-            if other is iterator:
-                return number, iterator
-        known.append((known[-1][0] + 1 if known else 0, iterator))
-        return known[-1]
-
-
-class Undo:
-    """Takes back what trial resets and steps do to `game`, and learns from them what it carries over."""
-
-    def __init__(self, game: Any) -> None:
-        self._game, self.first = game, Snapshot(game)
-        self.latest = self.first
-        self.changed: dict[Slot, None] = {}
-        """What differed between two starts from the same seed."""
-        self._growing: set[Slot] = set()
-        self._tallies: set[Slot] = set()
-        """The growing lists and sets in which resets note the entries that they have taken."""
-
-    @property
-    def is_total(self) -> bool:
-        """Whether everything that the game holds can be put back."""
-        return self.first.complete and self.latest.complete
-
-    def note_start(self, after_steps: bool = False) -> None:
-        """Compare the game, just reset, with what it was after its last reset from the same seed."""
-        before, self.latest = self.latest, Snapshot(self._game)
-        for slot in before.changes(self.latest) if before is not self.first else ():
-            self.changed[slot] = None
-            old, new = before.nodes[slot.path].contents, self.latest.nodes[slot.path].contents
-            if slot.name is None and isinstance(old, list) and len(new) > len(old):
-                self._growing.add(slot)
-                is_read = slot.path and any(slot.path[-1] in _consulted(code) for code in self.latest.code)
-                if is_read and not after_steps and all(map(is_plain, new)):
-                    self._tallies.add(slot)
-
-    def __call__(self) -> None:
-        """Put the game back as it came: wholly, or where it holds native objects, only what it carries over."""
-        if self.is_total:
-            self.first.restore_own()
-        for slot in (*self.changed, *self._by_kind()):
-            path, name = self._origin(slot)
-            node = self.first.nodes[path]
-            if name is None:
-                self.first.restore(node)
-            elif isinstance(node.contents, dict):
-                put(node.holder, name, node.contents.get(name, ABSENT))
+    def write(self, state: Saved) -> bool:
+        """Put back what `saved` returned. Return False if the game has yet to create an object that is needed."""
+        complete = True
+        for path, (in_place, form, value) in state.items():
+            value = ABSENT if form == "absent" else copy.deepcopy(unpacked(value))
+            value = [self.first[path][1][index] for index in value] if form == "indices" else value
+            self.slots.setdefault(path, None if value is ABSENT or value is None else in_place)
+            place = follow(self._game, path) or self._new_place(path)
+            if place is None or (in_place and (place.get() is ABSENT or place.get() is None)):
+                complete &= value is ABSENT
+            elif in_place:
+                write(place.get(), value)
             else:
-                self.first.restore(node)
+                place.set(value)
+        return complete
 
-    def carryover(self) -> Carryover:
-        """Return what must be recorded at each start. Logs, which only grow, are left alone."""
-        logs = self._growing - self._tallies
-        slots = [slot for slot in (*self.changed, *self._by_kind()) if slot not in logs]
-        slots = [slot for slot in slots if isinstance(slot.name, str | int | None)]
-        holders = {slot: self.latest.nodes.get(slot.path, self.first.nodes.get(slot.path)) for slot in slots}
-        unordered = [
-            slot
-            for slot, node in holders.items()
-            if node and slot.name is None and isinstance(node.holder, set | dict) and slot not in self._tallies
-        ]
-        if self.latest.names & {"shuffle", "permutation"}:
-            slots += self._orders({slot.path for slot in slots if slot in self.changed and slot.name is not None})
-        # A start at which a part had yet to be made is put back by taking that part away.
-        origins = [origin for slot in slots if (origin := self._origin(slot)) != slot]
-        slots = [slot for slot in dict.fromkeys((*origins, *slots)) if slot not in unordered]
-        entries = {
-            slot: node.contents
-            for slot in slots
-            for snapshot in (self.latest, self.first)
-            if slot.name is None and (node := snapshot.nodes.get(slot.path))
-            if isinstance(node.holder, list | deque) and node.contents and slot not in self._tallies
-        }
-        carryover = Carryover(self._game, slots, entries)
-        carryover.replaced = {slot for slot in slots if self._origin(slot) != slot}
-        carryover.unsavable = next(iter(unordered), None)
-        return carryover
+    def _new_place(self, path: Path) -> Place | None:
+        if (holder := value_at(self._game, path[:-1])) is not ABSENT and kind_of(holder) == "object":
+            holder = attributes(holder)
+        return Place(holder, path[-1]) if isinstance(holder, dict) else None
 
-    def _origin(self, slot: Slot) -> Slot:
-        """Return `slot`, or if its object was made by a reset, the slot of the untouched game that came to hold it."""
-        path, name = slot
-        while path:
-            node, later = self.first.nodes.get(path), self.latest.nodes.get(path)
-            if node and (later is None or later.holder is node.holder):
+    def watch(self) -> None:
+        """Learn from the reset that the game has just made."""
+        self._latest = self.learn(self._game, self._latest)
+        self.resets_to_watch -= 1
+
+    def learn(self, game: Any, before: Record, after_trial: bool = False) -> Record:
+        """Add the slots in which `game`, just reset, differs from its record `before`. Return its new record."""
+        holdings = Holdings(game)
+        after = _record(holdings)
+        self.used_up = {path: True for path, is_certain in self.used_up.items() if is_certain}
+        for path, (new, held) in after.items() if before else ():
+            old, was = before.get(path, _NOTHING)
+            holder = after[path[:-1]][0]
+            if not path or before.get(path[:-1], _NOTHING)[0] is not holder or is_bundled(holder):
+                continue  # Each reset makes a new holder for it, or it is a checking wrapper's.
+            if path in holdings.sources:
+                # Only the next reset will show whether one that the first reset has made lasts.
+                if old is new or (before is self.first and (old is None or old is ABSENT)):
+                    self.used_up[path] = old is new
+            elif _is_value(new):
+                # A flag that flips once may stand for a native object that has been set up, so only later flips count.
+                if _is_number(new) or not (holdings.hidden and (after_trial or self.resets_to_watch > 1)):
+                    self._learn_value(game, holdings, path, before, after)
+            elif held is not ABSENT and (old is new or type(old) is type(new) is list):
+                is_later, kind = before is not self.first, kind_of(new)
+                may_grow = is_later and not after_trial and path[-1] in holdings.consulted
+                if kind in ("set", "dict") and not after_trial and set() < set(held) < set(was):
+                    self.used_up[path] = is_later
+                elif kind in ("list", "set") and _has_moved_on(was, held, old is new, may_grow):
+                    self._add(path, in_place=old is new)
+                elif kind == "generator" and path in self.first and not (is_later and self.resets_to_watch):
+                    self._add(path, in_place=True)  # It has outlasted a seeded reset.
+        return after
+
+    def _learn_value(self, game: Any, holdings: Holdings, path: Path, before: Record, after: Record) -> None:
+        """Add a number, an array, a flag or a string if it has changed, or if it may change later."""
+        (old, was), new = before.get(path, _NOTHING), after[path][0]
+        if is_plain(new) and kind_of(after[path[:-1]][0]) in ("list", "set", "tuple"):
+            return  # It is recorded with its container.
+        # The very first reset also sets things up, so only a number that was there before it counts as a counter.
+        is_counter = _is_number(new) and (_is_value(old) or ("__class__", path[-1]) in before)
+        if not equal(old if was is ABSENT else was, new) and (is_counter or before is not self.first):
+            self._add(path, in_place=old is new)
+            if type(new) is int and holdings.calls & {"shuffle", "permutation"}:
+                self._add_orders(path[:-1], before, after)
+        elif _is_number(new) and path in self.first and self._may_change_later(game, holdings, path):
+            self._add(path, in_place=False)
+            if path[:-1] == ("__class__",):  # An instance may come to override its class's default.
+                self._add(path[1:], in_place=False)
+
+    def _may_change_later(self, game: Any, holdings: Holdings, path: Path) -> bool:
+        """Say whether a number is a wrapper's statistic, or a level that may rise after a win though none has yet."""
+        place, stack = holdings.places[path], layers(game)
+        in_wrapper = any(place.owner is layer for layer in stack[:-1])
+        if is_attribute(place) and (in_wrapper or type(place.owner).__name__ == "RunningMeanStd"):
+            return True
+        in_game = place.owner is stack[-1] or kind_of(place.owner) in ("function", "namespace")
+        return in_game and path[-1] in holdings.assigned and is_plain(now := place.get()) and self.first[path][0] is now
+
+    def _add(self, path: Path, in_place: bool) -> None:
+        """Add a slot. If a reset created an object on the way to it, going back to before that reset removes it."""
+        for prefix in (path[:depth] for depth in range(1, len(path))):
+            if prefix not in self.first or self.first[prefix][0] is None:
+                self.slots.setdefault(prefix, None)
                 break
-            path, name = path[:-1], path[-1]
-        return Slot(path, name)
+        self.slots[path] = in_place and self.slots.get(path) is not False
 
-    def _by_kind(self) -> Iterator[Slot]:
-        """Yield what may be carried over though no trial showed it, such as a level that rises only after a win."""
-        wrappers = [id(layer) for layer in layers(self._game)]
-        games = {id(getattr(self._game, "unwrapped", self._game)), *wrappers[-1:]}
-        functions = [node.holder for node in self.first.nodes.values() if isinstance(node.holder, FunctionType)]
-        assigned = {name for function in functions for name in assigned_in(function.__code__)}
-        for path, (holder, contents, _) in self.first.nodes.items():
-            later = self.latest.nodes.get(path)
-            kept = later is not None and later.holder is holder
-            if isinstance(holder, Rewindable | io.IOBase) or (isinstance(holder, GENERATORS) and kept):
-                yield Slot(path, None)
-            is_wrapper = id(holder) in wrappers and id(holder) not in games and not is_bundled(holder)
-            if is_wrapper or type(holder).__name__ == "RunningMeanStd":
-                yield from (Slot(path, name) for name, value in contents.items() if is_quantity(value))
-            elif id(holder) in games or isinstance(holder, type | FunctionType):
-                now = later.contents if later and kept else {}
-                for name, value in contents.items():
-                    untouched = is_quantity(value) and isinstance(value, NUMBERS) and now.get(name) is value
-                    if untouched and name.rpartition(".")[2] in assigned:
-                        yield Slot(path, name)
-
-    def _orders(self, paths: set[tuple[Any, ...]]) -> Iterator[Slot]:
-        """Yield the lists and arrays beside a counter that a new epoch may shuffle."""
-        for path, (holder, contents, _) in self.latest.nodes.items():
-            if path and path[:-1] in paths:
-                if isinstance(holder, np.ndarray) and holder.ndim == 1 and holder.dtype.kind in "iu":
-                    yield Slot(path[:-1], path[-1])
-                elif isinstance(holder, list) and contents:
-                    first = self.first.nodes.get(path)
-                    known = set(map(id, first.contents)) if first and first.holder is holder else set()
-                    if all(type(entry) is int or id(entry) in known for entry in contents):
-                        yield Slot(path, None)
+    def _add_orders(self, parent: Path, before: Record, after: Record) -> None:
+        """Add the lists and index arrays beside a counter in `parent`, because a new epoch may shuffle them."""
+        for path, (value, held) in after.items():
+            if path and path[:-1] == parent and held is not ABSENT:
+                if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu":
+                    self._add(path, in_place=False)
+                elif type(value) is list and path in before and _is_part(held, before[path][1]):
+                    self._add(path, in_place=True)
 
 
-@lru_cache(4096)
-def _consulted(code: CodeType) -> frozenset[str]:
-    """Return the names that `code` uses for more than adding an entry to them."""
-    own = (
-        each.argval
-        for each, following in pairwise(dis.get_instructions(code))
-        if each.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF") and following.argval not in ("append", "add")
-    )
-    return frozenset(own).union(*(_consulted(each) for each in code.co_consts if isinstance(each, CodeType)))
+def _record(holdings: Holdings) -> Record:
+    """Classes and functions are left out, so that an env that keeps a record can still be pickled."""
+    snapshot = holdings.snapshot()
+    return {
+        path: (... if kind_of(value) in ("namespace", "function") else value, snapshot.contents.get(path, ABSENT))
+        for path, value in snapshot.values.items()
+    }
 
 
-def _label(slot: Slot) -> str:
-    return ".".join(map(str, slot.path)) + "[:]" if slot.name is None else ".".join(map(str, (*slot.path, slot.name)))
+def _is_part(entries: list[Any], whole: Any) -> bool:
+    return type(whole) is list and set() < set(map(id, entries)) <= set(map(id, whole))
+
+
+def _has_moved_on(was: Any, held: Any, in_place: bool, may_grow: bool) -> bool:
+    """Say whether a list has lost or reordered entries, or a list or set has noted the entries that were taken."""
+    if len(held) > len(was):
+        return in_place and may_grow and len(held) - len(was) <= _MOST_NOTED and all(map(is_plain, held))
+    if type(held) is set or equal(was, held):
+        return False
+    return _is_part(held, was) or (in_place and all(map(_is_value, (*was, *held))))
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "iuf" and value.nbytes <= 2**20
+    return type(value) in (int, float) or (type(value) is torch.Tensor and value.is_cpu and not value.requires_grad)
+
+
+def _is_value(value: Any) -> bool:
+    return type(value) in (bool, str) or _is_number(value)

@@ -111,7 +111,7 @@ def read_step(result: Any, agents: Sequence[Any], game: str, *, team_size: int =
 
 
 def read_single_step(result: Any, agent: Any, game: str) -> Step:
-    """Read a step of a game that is played as one agent. Where it flags several parts, it ends when all have."""
+    """Read a step of a game that is played as one agent. If it gives several flags, it ends when all are set."""
     observation, reward, flags, info = _split(result, game)
     if len(flags) == 2 and type(flags[0]) in _BOOLS and type(flags[1]) in _BOOLS:
         terminated, truncated = flags
@@ -129,7 +129,7 @@ def read_single_step(result: Any, agent: Any, game: str) -> Step:
 
 
 def read_flags(terminated: Any, truncated: Any, agents: Sequence[Any], game: str) -> tuple[Any, Any]:
-    """Return both flags as dicts by agent. "__all__" ends those of `agents` who have no cause of their own."""
+    """Return both flags as dicts by agent. "__all__" ends each of `agents` that has no flag of its own."""
     if _is_plain(terminated) and _is_plain(truncated):
         return terminated, truncated
     terminations, truncations = _flags(terminated, agents, game), _flags(truncated, agents, game)
@@ -141,7 +141,7 @@ def read_flags(terminated: Any, truncated: Any, agents: Sequence[Any], game: str
 
 
 def before_autoreset(result: Any) -> Any:
-    """Give a Gym game that resets itself within its last step the final observation that it left in the info."""
+    """If a Gym game has reset itself within this step, take the final observation from its info instead."""
     info = result[-1] if isinstance(result, tuple | list) and result else None
     for name in _FINAL_OBSERVATION if type(info) is dict and info else ():
         if info.get(name) is not None:  # type: ignore[union-attr]
@@ -203,12 +203,12 @@ def by_agent(values: Any, agents: Sequence[Any], what: str, game: str) -> Any:
     if isinstance(values, dict | Mapping):
         return values
     if length(values) != len(agents):
-        raise ValueError(f"{game} should give {len(agents)} {what}, one an agent, got {values!r:.80}.")
+        raise ValueError(f"{game} should give {len(agents)} {what}, one for each agent, got {values!r:.80}.")
     return dict(zip(agents, values, strict=True))
 
 
 def infos_by_agent(info: Any, agents: Sequence[Any], game: str) -> Mapping[Any, Any]:
-    """Return a list of infos as a dict. From a shared info, the action masks go to the agents."""
+    """Return infos as a dict by agent. Action masks in a shared info are moved to each agent's info."""
     if isinstance(info, Mapping) and _lists_infos(info.get(_EACH)) and len(info[_EACH]) == len(agents):
         info = {name: value for name, value in info.items() if name != _EACH} | dict(
             zip(agents, info[_EACH], strict=True)

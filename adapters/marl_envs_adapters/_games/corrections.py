@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from marl_envs_adapters._games.members import layers
-from marl_envs_adapters._games.quirks import is_from
+from marl_envs_adapters._games.quirks import is_from, layers
 
 
 def prepare(game: Any, name: str) -> None:

@@ -1,4 +1,4 @@
-"""Tracks which agents are in a game: what the parallel and the turn-based driver have in common."""
+"""The base class of the parallel and the turn-based driver, which tracks the agents that are in a game."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,20 +17,20 @@ Choose = Callable[[Any, Any, Any], Any]
 
 
 class LiveAgents:
-    """Who is playing, who has ended and who has yet to join. It outlives the driver, which goes with the arrays."""
+    """Who is playing, who has ended and who has yet to join. It is kept when new arrays need a new driver."""
 
     def __init__(self) -> None:
         self.live: list[Any] = []
         self.ended: set[Any] = set()
         self.leaving: list[Any] = []
-        """Those who ended on the latest step."""
+        """The agents that ended on the latest step."""
         self.stale: list[Any] = []
-        """Those who are not playing, but whose rows still hold a final observation or a reward."""
+        """The agents that are not playing, but whose rows still hold a final observation or a reward."""
         self.out_at_start = False
-        """Whether anyone in `ended` was so from the reset on, and has no flag yet."""
+        """Whether an agent in `ended` was already out at the reset, and so has no flag yet."""
         self.mover: Any = None
         self.unobservable: set[Any] = set()
-        """Those who have no observation until their first turn."""
+        """The agents that have no observation until their first turn."""
         self.listed: list[Any] | None = None
         """The game's own list of agents when `live` was worked out."""
         self.accounts: Any = None
@@ -128,7 +128,7 @@ class Driver(ABC):
         row.terminated[0], row.truncated[0], row.is_init[0] = False, False, True
 
     def _finish(self) -> None:
-        """End those who never joined, with the cause that the episode gets, so that they do not change it."""
+        """Give the agents that never joined the episode's own flags, so that they do not change how it ends."""
         if len(self.agents.ended) < len(self.rows) or self.agents.out_at_start:
             cut = not self.has_terminated()
             for row in self.rows.values():
@@ -140,7 +140,7 @@ class Driver(ABC):
         try:
             if not (self._needs_info or (infos and any(infos.values()))):
                 return
-        except (AttributeError, ValueError):  # A list, or an array under a key that is no agent's.
+        except (AttributeError, ValueError):  # `infos` is a list, or has an array under a key that is no agent's.
             pass
         agents = self.agents
         if type(infos) is not dict:

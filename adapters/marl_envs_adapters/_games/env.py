@@ -10,6 +10,7 @@ import numpy as np
 from tensordict import TensorDict
 
 import marl_envs as me
+from marl_envs.objects.snapshot import equal
 from marl_envs_adapters._forwarding import Forwarding
 from marl_envs_adapters._games import group_rows
 from marl_envs_adapters._games.agent_rows import AgentRow
@@ -17,17 +18,16 @@ from marl_envs_adapters._games.driver import LiveAgents
 from marl_envs_adapters._games.episode import RECORD_LIMIT, Episode, episode_seed
 from marl_envs_adapters._games.info import ExtraInfo, info_writer
 from marl_envs_adapters._games.layout import AgentSpaces, GameLayout, with_action_masks
-from marl_envs_adapters._games.members import layers
 from marl_envs_adapters._games.padding import PaddingCheck
 from marl_envs_adapters._games.probe import Probe
-from marl_envs_adapters._games.quirks import close_game, is_bundled
-from marl_envs_adapters._games.space_changes import ActionSpaceCheck, may_change_in_a_step
+from marl_envs_adapters._games.quirks import close_game, is_bundled, layers
+from marl_envs_adapters._games.space_changes import ActionSpaceCheck
 from marl_envs_adapters._games.spaces import Key
 from marl_envs_adapters._games.state import state_writer
 from marl_envs_adapters._info import declared_info
 
 _WATCHED_STEPS = 2
-"""Standing in for the global generators costs more than a small game's step, so it goes on only if they are used."""
+"""Swapping the global generators costs more than a small step, so after this many it stops unless they are used."""
 
 
 class GameEnv(Forwarding, me.RowEnv):
@@ -37,6 +37,9 @@ class GameEnv(Forwarding, me.RowEnv):
         twin: builds the same env with `render_mode="rgb_array"`, where that is possible.
         unwanted_info: keys to leave out, beside those that `info_spec` drops.
     """
+
+    _set_names: tuple[str, ...] = ()
+    """The attributes that `set_attr` has changed."""
 
     def __init__(
         self,
@@ -65,14 +68,14 @@ class GameEnv(Forwarding, me.RowEnv):
         self._starter, self._carryover, self._state_space = probe.starter, probe.carryover, probe.state_space
         self._generators, self._watched_steps = probe.generators, _WATCHED_STEPS
         self._described, self._make_twin, self._frame_skip = identity, twin, int(frame_skip)
-        self._agents = LiveAgents()
+        self._agents, self._follows_seed = LiveAgents(), probe.follows_seed
         self._episode: Episode | None = None
         self._set_seed(secrets.randbits(31))
         self.set_reset_options(probe.options)
 
         keeps_its_spaces = all(map(is_bundled, layers(probe.simulator)))
         self._check_spaces = None if keeps_its_spaces else ActionSpaceCheck(probe.game, probe.action_spaces, name)
-        self._checks_each_step = may_change_in_a_step(probe.simulator, probe.code)
+        self._checks_each_step = probe.spaces_may_change
         self._is_plain = frame_skip == 1 and not self._checks_each_step
 
         declared = dict.fromkeys(unwanted_info) | declared_info({} if info_spec is None else info_spec)
@@ -90,7 +93,7 @@ class GameEnv(Forwarding, me.RowEnv):
         self.group_map = self._layout.group_map
         self._padding = PaddingCheck(self._layout.groups, name)
         if self._padding.padded:
-            # On the instance, so that a runner does not ask the copies of games without padding.
+            # It is set on the instance, so that a runner skips this check in games that have no padding.
             self._check_inputs = self._padding  # type: ignore[method-assign]
         if seed is not None:
             self.set_seed(seed)
@@ -127,8 +130,14 @@ class GameEnv(Forwarding, me.RowEnv):
             self._write_state = state_writer(self._state_space, rows, driver)
 
     def _reset_row(self, masks: Any, **options: Any) -> None:
+        if (opening := self._starter.opening) and (self._set_names or not equal(options, opening[0].options)):
+            raise ValueError(
+                f"The constructor had to reset {self._name}, which took an entry that cannot be put back. That reset "
+                "opens the first episode, so other reset options and set_attr come too late for it. Pass "
+                "reset_options= to the constructor, and set attributes on the game before you wrap it."
+            )
         kept = copy.deepcopy(_unnested(options)) or None if options else None
-        # After a failure there is no telling where the game's stream stands.
+        # After a failure the state of the game's generators is unknown, so the next episode gets a seed.
         if self._episodes and self._episode is not None and not self._starter.reseed:
             self._begin(Episode(self._episode.seed, kept, self._starter.inheritance()))
         else:
@@ -139,9 +148,10 @@ class GameEnv(Forwarding, me.RowEnv):
 
     def _begin(self, episode: Episode) -> None:
         self._episode = None
-        if self._carryover.slots:
-            episode.carryover = self._carryover.read()
-        if episode.inherited is None:
+        carryover, opening = self._carryover, self._starter.opening
+        if carryover.slots or carryover.resets_to_watch:
+            episode.carryover = carryover.first if opening else carryover.read()
+        if episode.inherited is None and not (opening and opening[0].seed == episode.seed):
             self._generators.states = episode.seed
         self._isolated = self._generators.used or self._watched_steps > 0
         if self._isolated:
@@ -149,6 +159,8 @@ class GameEnv(Forwarding, me.RowEnv):
                 self._restart(episode)
         else:
             self._restart(episode)
+        if carryover.resets_to_watch:
+            carryover.watch()
         self._episode = episode
 
     def _restart(self, episode: Episode) -> None:
@@ -191,14 +203,14 @@ class GameEnv(Forwarding, me.RowEnv):
             with self._generators.installed():
                 self._play_frames()
             if self._watched_steps == 1 and not all(map(is_bundled, layers(self._simulator))):
-                self._generators.search_for_draws()  # It now also holds what it was given after it was built.
+                self._generators.search_for_draws()  # The game may have been given a callback since it was built.
             self._watched_steps = max(self._watched_steps - 1, 0)
             self._isolated = self._generators.used or self._watched_steps > 0
         else:
             self._play_frames()
 
     def _play_frames(self) -> None:
-        """Repeat the actions, but not past an end or an arrival: a newcomer has no action, and an end must show."""
+        """Repeat the actions until an agent ends or joins. Its end must be reported, and a new agent has no action."""
         for rewards in self._rewards:
             rewards.fill(0)  # The last sum may be in the row of an agent whom this step does not mention.
         if not self._driver.step() and self._frame_skip > 1:

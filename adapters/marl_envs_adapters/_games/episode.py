@@ -11,7 +11,7 @@ from marl_envs import saving
 from marl_envs.envs.run_state import loaded_setting, saved_setting
 
 RECORD_LIMIT = 2**26
-"""The bytes of actions that are kept, so that an episode without an end cannot fill the memory."""
+"""At most this many bytes of actions are kept, so that an episode without an end cannot fill the memory."""
 
 _BITS = 2**64 - 1
 
@@ -41,10 +41,11 @@ class Setting(NamedTuple):
 
 @dataclass(eq=False)
 class Episode:
-    """`seed` is the last one that the game was given. If that was for an earlier episode, `inherited` holds what this
-    one began from: the states of the generators, and what else the game is known to carry over.
+    """How an episode began, and what has been done in it.
 
-    `actions` holds the bytes of each input array, step after step.
+    `seed` is the last seed that the game was given. If that was for an earlier episode, `inherited` holds the states
+    of the generators at this episode's start, and what a bundled game is known to carry over. `actions` holds
+    the bytes of each input array, step after step.
     """
 
     seed: int
@@ -81,12 +82,12 @@ class Episode:
 
     @classmethod
     def loaded(cls, state: dict[str, Any], present: Callable[[str], Any]) -> Self:
-        """Return the record that was `saved`. `present` gives an attribute's value, for one that could not be."""
+        """Return the record that was `saved`. `present` gives the value of a setting that could not be saved."""
         settings = [
             Setting(
                 offset, name, *(loaded_setting(value, present(name), f"set_attr({name!r}, ...)") for value in values)
             )
-            for offset, name, *values in state.get("settings", ())
+            for offset, name, *values in state["settings"]
         ]
         actions = bytearray(state["actions"].cpu().numpy().tobytes())
         return cls(
@@ -95,7 +96,7 @@ class Episode:
             saving.unpacked(state["inherited"]),
             actions,
             settings=settings,
-            corrected=state.get("corrected", not actions),
+            corrected=state["corrected"],
         )
 
 

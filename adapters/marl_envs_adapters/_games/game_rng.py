@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from marl_envs import rng
-from marl_envs_adapters._games.members import layers
+from marl_envs_adapters._games.quirks import layers
 
 _SAVED_ORDER = ("python", "numpy", "torch")
 # These modules are slow to read, or name a draw or an import that their games never use while they play.
@@ -18,7 +18,7 @@ _TRUSTED = (
 
 
 class GameRng:
-    """What stands in for the global generators while `simulator` runs, and whether it has any use for them.
+    """The stream that replaces the global generators while `simulator` runs. `used` says whether it draws from them.
 
     >>> import random
     >>> private = GameRng(None)
@@ -38,7 +38,7 @@ class GameRng:
 
     @property
     def states(self) -> int | tuple[Any, ...]:
-        """Where the generators stand, or the seed that they start from."""
+        """The states of the generators, or the seed that they start from."""
         stream = self._stream
         return tuple(stream.states[name] for name in _SAVED_ORDER) if stream.states else stream.seed
 
@@ -50,12 +50,12 @@ class GameRng:
             self._stream.restart(0, dict(zip(_SAVED_ORDER, states, strict=True)))
 
     def installed(self) -> AbstractContextManager[None]:
-        """Stand in for the global generators."""
+        """Swap this stream in for the global generators."""
         return self._stream.installed() if self.used else self._watched()
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
-        """Stand in for them, and set `used` if the game moves one."""
+        """Swap this stream in, and set `used` if the game draws from it."""
         stream, start = self._stream, self.states
         stream.states = before = {name: stream.state_of(name) for name in rng.HOST}
         try:

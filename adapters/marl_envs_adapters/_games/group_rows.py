@@ -13,7 +13,7 @@ FEWEST_AGENTS = 16
 
 
 class GroupRows:
-    """Serves steps on which every agent acts, in groups that `suit` it."""
+    """Reads and writes the steps on which every agent acts. `suit` says whether the groups allow that."""
 
     def __init__(self, groups: list[Group], rows: Mapping[Key, np.ndarray]) -> None:
         self._groups: list[Any] = [

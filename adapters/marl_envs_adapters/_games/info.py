@@ -27,7 +27,7 @@ def numeric(value: Any) -> np.ndarray | None:
 
 
 class InfoSpecs(NamedTuple):
-    """The spec of one agent's value under each key, and the keys whose values have no one shape."""
+    """The spec of one agent's value under each key, and the keys whose values vary in shape."""
 
     specs: dict[Key, Any]
     ragged: set[Key]
@@ -75,8 +75,8 @@ class Level(NamedTuple):
 class ExtraInfo:
     """The info values that the specs have no room for.
 
-    Numbers are handed to the core, which widens the specs. Each other key is named once, after the reset or step that
-    shows it, and a rollout gathers those into one warning.
+    Numbers are handed to the core, which widens the specs. Any other value is left out, with one warning for its key
+    after the reset or step that shows it. A rollout joins those warnings into one.
     """
 
     def __init__(self, game: str, unwanted: Iterable[Key], ragged: Iterable[Key]) -> None:

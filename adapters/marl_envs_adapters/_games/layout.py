@@ -14,7 +14,7 @@ from marl_envs_adapters._groups import group_agents
 from marl_envs_adapters._info import Declared
 
 Infos = Sequence[Mapping[Any, Any]]
-"""The infos of a reset, by agent, and then those of some steps."""
+"""The infos by agent of a reset, followed by those of some steps."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class AgentSpaces:
 
     @property
     def parts(self) -> dict[Any, Tree] | None:
-        """What is left of a dict observation without its action mask."""
+        """The parts of a dict observation, without its action mask."""
         if not isinstance(self.observation, dict):
             return None
         return {name: part for name, part in self.observation.items() if (name, self.mask_in) != (MASK, "observation")}
 
     @property
     def seen(self) -> Tree:
-        """What goes under the key "observation"."""
+        """The part of the observation that goes under the key "observation"."""
         parts = self.parts
         return self.observation if parts is None else parts["observation"] if list(parts) == ["observation"] else parts
 
@@ -47,7 +47,7 @@ def with_action_masks(
     spaces: dict[Any, AgentSpaces], first_observation: Any, infos: Infos, declared: Declared, name: str, follow: bool
 ) -> dict[Any, AgentSpaces]:
     """Return `spaces` with the place of each agent's action mask, unless masks are not to be followed."""
-    # PettingZoo's tutorial on masks has the space describe "observation" alone, and games are copied from it.
+    # In PettingZoo's tutorial on masks, and in games copied from it, the space describes only the "observation" entry.
     unannounced = isinstance(first_observation, dict) and first_observation.keys() == {"observation", MASK}
     # In a turn-based game only the mover may have a mask, and a late joiner has no info at all.
     offered = {
@@ -79,7 +79,7 @@ def with_action_masks(
 
 
 def sort_into_groups(spaces: dict[Any, AgentSpaces], group_map: Any, pad: bool) -> dict[Any, list[Any]]:
-    """Return the group map. Agents whose bounds alone differ may be put in one group, and are not by default."""
+    """Return the group map. Agents that differ only in their bounds share a group only if `group_map` says so."""
     if group_map is None and not pad:
         return group_agents({agent: (own.seen, own.action, own.reward_size) for agent, own in spaces.items()})
     if not pad:
@@ -196,7 +196,7 @@ class GameLayout:
             for path in (*group.observation_specs, ("terminated",), ("truncated",))
             if path[0] != "info"
         ]
-        """The keys of all that the game gives, infos apart."""
+        """The keys of everything that the game gives, except its infos."""
 
     def specs(self) -> tuple[me.Composite, me.Composite, me.Composite, me.Composite]:
         """Return the specs of observations, actions, rewards and flags. The core derives the flags above the groups."""

@@ -1,4 +1,4 @@
-"""Refusing a choice that is only padding, before any game has stepped."""
+"""Refuses a choice that is only padding, before any game has stepped."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from marl_envs_adapters._games.spaces import Key, corner
 
 
 class PaddingCheck:
-    """Call it with the inputs of a step. `rows` holds the game's outputs, once it has any."""
+    """Call it with the inputs of a step to check them. `rows` holds the game's outputs, once it has any."""
 
     def __init__(self, groups: list[Group], game: str) -> None:
         self.rows: Mapping[Key, np.ndarray] = {}

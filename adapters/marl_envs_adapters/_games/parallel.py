@@ -142,7 +142,7 @@ class ParallelDriver(Driver):
         return bool(ending or arrivals)
 
     def _wrote(self, rows: list[AgentRow], observations: Any, rewards: Any) -> bool:
-        """Write these agents' values, if they come in the plainest form."""
+        """Write these agents' observations and rewards, and return False if any is missing or needs converting."""
         if self.group_rows and len(rows) == len(self.rows) and self.group_rows.wrote(observations, rewards):
             return True
         try:

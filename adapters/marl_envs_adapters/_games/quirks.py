@@ -9,8 +9,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from marl_envs_adapters._games.conventions import MASK
-from marl_envs_adapters._games.members import attributes
+from marl_envs.objects.code import module_of
+from marl_envs.objects.places import attributes
 
 _BUNDLED = (
     *("pettingzoo.", "mpe2.", "magent2.", "lbforaging.", "rware.", "ale_py."),
@@ -21,6 +21,10 @@ _BUNDLED = (
         for family in ("box2d", "classic_control", "mujoco", "toy_text")
     ),
 )
+_QUITTING_PYGAME = (
+    *("pettingzoo.classic.", "pettingzoo.butterfly.", "pettingzoo.sisl.", "mpe2."),
+    *(f"{gym}.envs.{family}" for gym in ("gym", "gymnasium") for family in ("box2d", "classic_control", "toy_text")),
+)
 _CHECKING_WRAPPERS = ("OrderEnforcing", "PassiveEnvChecker", "TimeLimit")
 _ON_SCREEN = ("cooperative_pong", "pistonball")
 
@@ -30,12 +34,21 @@ def is_from(game: Any, package: str) -> bool:
     return any(kind.__module__.startswith(package + ".") for kind in type(game).__mro__)
 
 
+def layers(game: Any) -> list[Any]:
+    """Return `game` and each game that it wraps, from the outside in."""
+    found: list[Any] = []
+    while hasattr(game, "step") and not any(game is layer for layer in found):
+        found.append(game)
+        game = attributes(game).get("env", attributes(game).get("aec_env"))
+    return found
+
+
 def is_bundled(layer: Any) -> bool:
-    """Say whether `layer` is a game or wrapper known to count no resets, keep its spaces, and pay through `rewards`."""
+    """Say whether `layer` is a known game or wrapper: it has no dataset, keeps its spaces and pays in `rewards`."""
     kind = type(layer)
-    if kind.__module__.startswith(("gym.wrappers", "gymnasium.wrappers")):
+    if module_of(kind).startswith(("gym.wrappers", "gymnasium.wrappers")):
         return kind.__name__ in _CHECKING_WRAPPERS
-    return kind.__module__.startswith(_BUNDLED) or runs_starcraft(layer)
+    return module_of(kind).startswith(_BUNDLED) or runs_starcraft(layer)
 
 
 def runs_starcraft(layer: Any) -> bool:
@@ -44,8 +57,9 @@ def runs_starcraft(layer: Any) -> bool:
 
 
 def carried_over(game: Any) -> Callable[[Any], list[tuple[Any, str, Any]]] | None:
-    """Return a function that lists what the unwrapped `game` carries into its next episode, if it carries anything:
-    each as an object, the name of its attribute, and the value that a new game has there.
+    """Return a function that lists what the unwrapped `game` carries into its next episode, or None.
+
+    Each entry is an object, the name of its attribute, and the value that the attribute has in a new game.
     """
     if is_from(game, "pettingzoo.butterfly") and hasattr(game, "zombie_spawn_interval"):
         return _zombie_timer
@@ -63,7 +77,12 @@ def _players_squares(game: Any) -> list[tuple[Any, str, Any]]:
 
 def hides_its_generator(game: Any) -> bool:
     """Say whether the unwrapped `game` draws from a generator in native code, which can be seeded but not read."""
-    return is_from(game, "magent2") or is_from(game, "ale_py") or is_from(game, "pettingzoo.atari")
+    return any(is_from(game, each) for each in ("magent2", "ale_py", "pettingzoo.atari", "pettingzoo.classic.hanabi"))
+
+
+def keeps_native_state(game: Any) -> bool:
+    """Say whether the unwrapped `game` keeps its physics world between episodes, and so does not replay."""
+    return type(game).__name__ == "BipedalWalker"
 
 
 def observes_its_screen(name: str) -> bool:
@@ -72,7 +91,7 @@ def observes_its_screen(name: str) -> bool:
 
 
 def sees_nothing(game: Any) -> bool:
-    """Say whether the unwrapped `game` observes a screen that it does not draw on, for want of a render mode."""
+    """Say whether the unwrapped `game` observes a screen that it does not draw on, because it has no render mode."""
     return any(observes_its_screen(kind.__module__) for kind in type(game).__mro__) and game.render_mode is None
 
 
@@ -91,10 +110,10 @@ def _robots_are_busy(game: Any) -> bool:
 
 
 def with_later_infos(game: Any, infos: Mapping[Any, Any]) -> list[Mapping[Any, Any]]:
-    """Return a reset's `infos` and what steps of the unwrapped `game` are known to make of them, with no trial."""
+    """Return a reset's `infos`, and the forms that they are known to take in steps of the unwrapped `game`."""
     if not (is_from(game, "gymnasium.envs.toy_text") and "prob" in infos.get("agent", {})):
         return [infos]
-    return [infos, {"agent": {"prob": 0.5}}]  # FrozenLake's is an int at reset.
+    return [infos, {"agent": {"prob": 0.5}}]  # FrozenLake's `prob` is an int at reset, and later a float.
 
 
 def beneath_autoreset(game: Any) -> Any:
@@ -120,19 +139,6 @@ def _walkers_state(game: Any, unwrapped: Any) -> Any:
             del walker.get_observation
 
 
-def unchanged_since_first_release(game: Any, checksums: dict[str, int]) -> dict[str, int]:
-    """Return those `checksums`, saved by the first release, that a faithful replay of the unwrapped `game` meets."""
-    changed = {"terminated", "truncated", "mask"}
-    if any(observes_its_screen(kind.__module__) for kind in type(game).__mro__):
-        changed |= {"observation", "state"}
-    elif is_from(game, "pettingzoo.sisl.multiwalker"):
-        changed.add("state")
-    elif hasattr(game, "agent_iter") and not is_bundled(game):
-        changed.add("reward")
-    kept = (key for key in checksums if key.rpartition("/")[2] not in changed and MASK not in key.split("/"))
-    return {key: checksums[key] for key in kept}
-
-
 def takes_mode(game: Any) -> bool:
     """Say whether `render` takes the mode itself, as in old Gym, lbforaging, rware and SMAC."""
     render = getattr(getattr(game, "unwrapped", game), "render", None)
@@ -145,23 +151,18 @@ def draw_in_mode(game: Any) -> Any:
         import_module("pyglet").options["headless"] = True
     viewer = getattr(game, "viewer", None) or getattr(game, "renderer", None)
     if switch := getattr(getattr(viewer, "window", None), "switch_to", None):
-        switch()  # They set their background first, in whichever window is current.
+        switch()  # These games set their background colour in whichever window is current.
     return game.render(mode="rgb_array")
 
 
 def close_game(game: Any, has_window: bool) -> None:
-    """Call `game.close()`. Unless there is a window to take down, pygame stays up.
+    """Call `game.close()`, but leave out the `close` of a bundled game that has no window and only shuts pygame down.
 
-    PettingZoo's games close with `pygame.quit()`, which voids the fonts and screens of every other game.
+    `pygame.quit()` would invalidate the fonts and screens of every other game in the process.
     """
-    if not hasattr(game, "close"):
-        return
-    pygame: Any = None if has_window else sys.modules.get("pygame")
-    quits: dict[Any, Any] = {} if pygame is None else {module: module.quit for module in (pygame, pygame.display)}
-    try:
-        for module in quits:
-            module.quit = lambda: None
+    inner = getattr(game, "unwrapped", game)
+    if has_window or not module_of(getattr(type(inner), "close", None)).startswith(_QUITTING_PYGAME):
+        getattr(game, "close", lambda: None)()
+    elif not all(map(is_bundled, layers(game))):  # A wrapper may have a video to finish.
+        attributes(inner).setdefault("close", lambda: None)
         game.close()
-    finally:
-        for module, original in quits.items():
-            module.quit = original

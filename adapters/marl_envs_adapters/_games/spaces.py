@@ -1,4 +1,4 @@
-"""Reading the spaces of gymnasium and of old gym, without importing either, and turning them into specs."""
+"""Reads the spaces of Gymnasium and of old Gym, without importing either, and turns them into specs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class Field:
 
     @property
     def is_choice(self) -> bool:
-        """Whether values are indices, which count from 0 on our side whatever the space's `start`."""
+        """Whether values are indices, which count from 0 in a TensorDict whatever the space's `start`."""
         return self.kind in ("Discrete", "MultiDiscrete")
 
     @property

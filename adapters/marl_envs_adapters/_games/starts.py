@@ -1,24 +1,26 @@
-"""Resets a game for an episode: from a seed, or from where the last one left the game's own random stream."""
+"""Resets a game for an episode, either with a seed or by going on with the game's own random stream."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
+from marl_envs import rng
+from marl_envs.objects.code import value_at
+from marl_envs.objects.generators import get_state, is_generator, is_global, set_state
+from marl_envs.objects.places import Path, Place, is_plain, kind_of, walk
 from marl_envs_adapters._games import corrections
 from marl_envs_adapters._games.conventions import ResetCall, Start
 from marl_envs_adapters._games.driver import Driver
 from marl_envs_adapters._games.episode import Episode, episode_seed
 from marl_envs_adapters._games.game_rng import GameRng
-from marl_envs_adapters._games.members import Path
 from marl_envs_adapters._games.quirks import carried_over
-from marl_envs_adapters._games.streams import alike, find_generators, read_generators, write_generators
 
 MOST_DRAWS = 1000
 """How many starts in a row may be over before their first step."""
+_MOST_OBJECTS = 20_000
 
 
 class Starter:
-    """Resets `game` as a raw loop does, with a seed once and then without, and notes what it takes to do so again.
+    """Resets `game` as a raw loop does, first with a seed and then without, and records how to repeat each reset.
 
     `simulator` is the user's object behind `game`. The caller installs `private` around each reset, if need be.
     """
@@ -26,9 +28,10 @@ class Starter:
     def __init__(self, game: Any, driver: type[Driver], simulator: Any, private: GameRng, name: str) -> None:
         self.reseed = True
         """Whether every reset gets a seed, rather than going on with the game's own stream."""
-        self.follows_seed = True
-        """False once two resets from one seed have shown different first observations."""
-        self._game, self._driver, self._simulator, self._private, self._name = game, driver, simulator, private, name
+        self.opening: tuple[Episode, Start] | None = None
+        """The constructor's reset, if it took an entry that cannot be put back. It opens the first episode."""
+        self.resets = 0
+        self.game, self.simulator, self._driver, self._private, self._name = game, simulator, driver, private, name
         self._reset = ResetCall(game)
         self._unwrapped = getattr(simulator, "unwrapped", simulator)
         corrections.prepare(self._unwrapped, name)
@@ -36,58 +39,54 @@ class Starter:
         self._mends = corrections.before_reset(simulator)
         self._paths: list[Path] | None = None
 
-    def stream_repeats(self, options: dict[str, Any], undo: Callable[[], None] | None = None) -> bool:
-        """Say whether a seed also fixes the next episode. Many games take a fresh one from the system instead."""
-        opening, seeded, later, rest = [], [], [], []
-        for _ in range(2):
-            self._private.states = 1
+    def two_starts(self, options: dict[str, Any]) -> list[tuple[Any, dict[Path, Any]]]:
+        """Reset with a fixed seed and then with none. Return what each start shows, and its generators' states."""
+        self._private.states, found = 1, []
+        for seed in (0, None):
             with self._private.installed():
-                start = self.start(Episode(0, options))
-                opening.append(copy.deepcopy(self._driver.first_observation(self._game, start)))
-                self.follows_seed = alike(opening[0], opening[-1])
-                seeded.append(self._generator_states())
                 try:
-                    start = self._restart(None, options)
+                    start = self._restart(None, options) if seed is None else self.start(Episode(seed, options))
                 except Exception:
-                    return False  # It insists on a seed, or has nothing more to play.
-                seen = copy.deepcopy(self._driver.first_observation(self._game, start))
-            later.append(self._generator_states())
-            rest.append((seen, self._private.states if self._private.used else None))
-            if undo:
-                undo()
-        # More seeds would not help a generator that ignores them, as that of a space does.
-        deaf = {path for path, state in seeded[0].items() if not alike(state, seeded[1].get(path, state))}
-        return alike(*rest) and alike(*({path: each[path] for path in each.keys() - deaf} for each in later))
+                    break  # The game insists on a seed, or has nothing more to play.
+                seen = copy.deepcopy(self._driver.first_observation(self.game, start))
+            states = {path: get_state(generator) for path, generator in find_generators(self.simulator).items()}
+            found.append((seen, states | {(): self._private.states if self._private.used else None}))
+        return found
 
     def inheritance(self) -> dict[str, Any]:
         """Return what an episode that starts now, without a seed, takes over from the last."""
         if self._paths is None:
-            self._paths = find_generators(self._simulator)
+            self._paths = list(find_generators(self.simulator))
         return {
-            "own": read_generators(self._simulator, self._paths),
+            "own": {path: get_state(generator) for path, generator in self._generators_at(self._paths)},
             "global": self._private.states,
             "carried": [getattr(holder, name) for holder, name, _ in self._carried()],
         }
 
     def rewind(self, episode: Episode) -> None:
-        """Bring the game's generators to just before `episode`. A seed may set more than those, so it goes first."""
+        """Bring the game's generators to just before `episode`. A seeded reset comes first, as it may create them."""
         self._private.states = episode.seed
         with self._private.installed():
             self.start(Episode(episode.seed, episode.options))
         if (inherited := episode.inherited) is not None:
-            write_generators(self._simulator, inherited["own"])
+            for path, generator in self._generators_at(inherited["own"]):
+                set_state(generator, inherited["own"][path])
             self._private.states = inherited["global"]
             for (holder, name, _), value in zip(self._carried(), inherited["carried"], strict=True):
                 setattr(holder, name, value)
 
     def start(self, episode: Episode) -> Start:
         """Reset the game for `episode`. A start that is already over is drawn again."""
-        if episode.inherited is not None:
+        if self.opening:
+            (opened, start), self.opening = self.opening, None
+            if episode.seed != opened.seed:
+                seed_generators(self.simulator, episode.seed)  # The start has been drawn, but the rest can follow.
+        elif episode.inherited is not None:
             start = self._restart(None, episode.options)
         else:
             start = self._seeded(episode.seed, episode.options)
         draws = 1
-        while self._driver.is_over_at_start(self._game, start):
+        while self._driver.is_over_at_start(self.game, start):
             if draws == MOST_DRAWS:
                 raise ValueError(
                     f"{self._name} has no agents after its reset, {MOST_DRAWS} times in a row. "
@@ -100,7 +99,7 @@ class Starter:
     def _seeded(self, seed: int, options: dict[str, Any] | None) -> Start:
         self._paths = None
         for holder, name, fresh in self._carried():
-            setattr(holder, name, fresh)  # So that a seed alone fixes the episode.
+            setattr(holder, name, fresh)  # A seed alone must fix the episode.
         try:
             return self._restart(seed, options)
         except Exception:
@@ -110,15 +109,46 @@ class Starter:
             return self._restart(episode_seed(~seed, 1), options)
 
     def _restart(self, seed: int | None, options: dict[str, Any] | None) -> Start:
+        self.resets += 1
         for mend in self._mends:
             mend()
         result = self._reset(seed, options and copy.deepcopy(options))
         if self._correct:
             self._correct()
-        return self._driver.read_start(self._game, result)
+        return self._driver.read_start(self.game, result)
 
-    def _generator_states(self) -> dict[Path, Any]:
-        return read_generators(self._simulator, find_generators(self._simulator))
+    def _generators_at(self, paths: Any) -> list[tuple[Path, Any]]:
+        found = ((path, value_at(self.simulator, path)) for path in paths)
+        return [(path, value) for path, value in found if is_generator(value) and not is_global(value)]
 
     def _carried(self) -> list[tuple[Any, str, Any]]:
         return self._list_carried(self._unwrapped) if self._list_carried else []
+
+
+def find_generators(game: Any) -> dict[Path, Any]:
+    """Return each generator of NumPy, Python or torch that `game` holds, by its shortest path.
+
+    A game may hold a global generator, as SciPy's distributions do. That one is the caller's, so it is left out.
+
+    >>> import random
+    >>> list(find_generators({"dice": [None, random.Random()], "global": random.random.__self__}))
+    [('dice', 1)]
+    """
+    budget = iter(range(_MOST_OBJECTS))
+
+    def enter(_: Path, place: Place) -> bool:
+        kind = kind_of(value := place.get())
+        is_data = kind == "list" and len(value) > 300 and is_plain(value[0])
+        return kind in ("object", "list", "tuple", "dict") and not is_data and next(budget, None) is not None
+
+    found: dict[int, tuple[Path, Any]] = {}
+    for path, place in walk([((), Place.of(game))], enter).items():
+        if is_generator(value := place.get()) and not is_global(value):
+            found.setdefault(id(value), (path, value))
+    return dict(found.values())
+
+
+def seed_generators(game: Any, seed: int) -> None:
+    """Seed each generator that `game` holds, from outside."""
+    for number, generator in enumerate(find_generators(game).values()):
+        rng.set_seed(generator, episode_seed(seed, number) % 2**32)

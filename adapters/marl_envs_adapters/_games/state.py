@@ -6,10 +6,27 @@ from typing import Any
 
 import numpy as np
 
+from marl_envs.objects.places import attributes
 from marl_envs_adapters._games.driver import Driver
-from marl_envs_adapters._games.members import attributes
 from marl_envs_adapters._games.spaces import Key, Tree, fields, infer, parse
 from marl_envs_adapters._games.values import writer
+
+
+def declared_state_space(game: Any, name: str) -> Tree | None:
+    """Return the space of `state()` in a game that has not been reset, or None if it has no state.
+
+    Raises:
+        LookupError: if only a reset can tell.
+    """
+    inner = getattr(game, "unwrapped", game)
+    try:
+        inner.state()
+    except Exception as error:
+        if isinstance(error, NotImplementedError) or not hasattr(inner, "state"):
+            return None
+    if getattr(game, "state_space", None) is None:
+        raise LookupError(f"{name} declares no state_space.")
+    return parse(game.state_space, f"The state space of {name} (state=False leaves it out)")
 
 
 def state_space(game: Any, name: str, required: bool) -> Tree | None:
@@ -18,7 +35,7 @@ def state_space(game: Any, name: str, required: bool) -> Tree | None:
     try:
         sample = game.state()
     except Exception as error:
-        # Every PettingZoo game has the method. Where it is not meant for use it raises, and not always the same.
+        # Every PettingZoo game has the method. Those that have no state raise errors of various kinds.
         if declared is not None and not isinstance(error, NotImplementedError):
             error.add_note(f"The state() of {name} failed. Pass state=False to do without it.")
             raise
@@ -46,7 +63,7 @@ def state_writer(space: Tree, rows: Mapping[Key, np.ndarray], driver: Driver) ->
                 ) from error
 
     def write_final_state() -> bool:
-        """Ask again with the last agents in the game's list, as many games build their state from that."""
+        """Call `state()` again with the last agents back in the game's list, from which many games build it."""
         own = attributes(getattr(driver.game, "unwrapped", driver.game))
         if "agents" in own:
             listed, own["agents"] = own["agents"], [agent for agent in driver.rows if agent in driver.agents.leaving]

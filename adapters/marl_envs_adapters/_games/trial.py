@@ -1,113 +1,57 @@
-"""Plays a game at random while it is being built, to see what only steps show: rewards and late info keys."""
+"""Copies a game and plays the copy at random, to see what only steps show: rewards and late info keys."""
 
 import copy
-import sys
-import time
-import traceback
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import takewhile
-from types import FrameType
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from marl_envs.objects.generators import HOST_GENERATORS
 from marl_envs_adapters._games.action_masks import end_to_end
 from marl_envs_adapters._games.conventions import MASK, Step
+from marl_envs_adapters._games.holdings import Holdings
 from marl_envs_adapters._games.info import numeric
-from marl_envs_adapters._games.members import is_library
-from marl_envs_adapters._games.snapshot import GENERATORS, Snapshot
+from marl_envs_adapters._games.quirks import runs_starcraft
 from marl_envs_adapters._games.spaces import Field, Tree, branches, flattened
 
-MOST_STEPS = 1000
-_MOST_SECONDS, _MOST_SECONDS_WITH_WAITS = 1.0, 3.0
-_REACHING_OUT = frozenset(
-    {"sleep", "wait", "input", "print", "exit", "_exit", "abort", "kill", "raise_signal", "system", "Popen", "Process"}
-    | {"open", "write", "write_text", "write_bytes", "touch", "mkdir", "makedirs", "unlink", "save", "savez", "dump"}
-    | {"to_csv", "send", "sendall", "recv", "post", "urlopen", "connect", "add_scalar", "tofile"}
-)
-"""Names of calls whose effects cannot be taken back."""
-_SYSTEM_MODULES = frozenset(
-    {"io", "_io", "posix", "nt", "_posixsubprocess", "_winapi", "select", "_socket", "_multiprocessing", "_queue"}
-    | {"_csv", "sqlite3", "_sqlite3", "mmap"}
-)
+MOST_STEPS = 100
+_OWN_COPYING = frozenset({"__deepcopy__", "__setstate__", "__reduce__", "__reduce_ex__"})
 
 
-class _StopTrial(BaseException):
-    """Not an `Exception`, which a game or a logger would swallow."""
+def deep_copy(value: Any) -> Any:
+    """Copy `value`, but not a global generator, which `copy.deepcopy` would clone behind `np.random.rand`."""
+    return copy.deepcopy(value, {id(generator): generator for generator in HOST_GENERATORS.values()})
 
 
-class _Guard:
-    """A profile function that stops the game when its time is up, or just before a built-in call that reaches out."""
+def faithful_copy(game: Any, simulator: Any, holdings: Holdings) -> tuple[Any, Any] | None:
+    """Return a deep copy of `game` and its `simulator`, or None if playing it might differ or affect the original.
 
-    def __init__(self) -> None:
-        self.stopped = False
-        self._cpu_deadline = time.thread_time() + _MOST_SECONDS
-        self._deadline = time.monotonic() + _MOST_SECONDS_WITH_WAITS
-
-    def __call__(self, frame: FrameType, event: str, called: Any) -> None:
-        late = time.monotonic() > self._deadline and not is_library(frame.f_globals.get("__name__"))
-        if late or (event == "c_call" and _reaches_out(called)):
-            callers = (each for each, _ in traceback.walk_stack(frame))
-            inside = takewhile(lambda each: each.f_globals is not globals(), callers)
-            # A module that is left half imported stays broken.
-            if not any("importlib._bootstrap" in each.f_code.co_filename for each in inside):
-                self.stopped = True
-                raise _StopTrial
-
-    def steps(self, steps: Iterator[Step]) -> Iterator[Step]:
-        """Yield `steps` for as long as the game may take them."""
-        while not self.stopped and time.thread_time() < self._cpu_deadline and time.monotonic() < self._deadline:
-            profiler: Any = sys.getprofile()
-            sys.setprofile(self)
-            try:
-                step = next(steps)
-            except (_StopTrial, Exception):
-                return  # The game need not take random play, and real play will meet a real fault.
-            finally:
-                sys.setprofile(profiler if callable(profiler) else None)
-                if hasattr(profiler, "enable"):  # cProfile's hook is not a function.
-                    profiler.enable()
-            yield step
-
-
-def _reaches_out(builtin: Any) -> bool:
-    module = builtin.__module__ or type(builtin.__self__).__module__
-    return builtin.__name__ in _REACHING_OUT or (module in _SYSTEM_MODULES and builtin.__name__ != "urandom")
-
-
-def stays_inside(snapshot: Snapshot) -> bool:
-    """Say whether playing the game leaves nothing behind outside its own objects, as far as its code tells."""
-    for holder, contents, _ in snapshot.nodes.values():
-        recording = type(holder).__name__.startswith(("RecordVideo", "Monitor"))
-        if recording or (isinstance(contents, dict) and str(contents.get("render_mode")) == "human"):
-            return False
-    return snapshot.names.isdisjoint(_REACHING_OUT)
-
-
-def fingerprint(snapshot: Snapshot) -> int:
-    """Return a hash that copies of one game share: of their code, numbers and strings, but not their generators."""
-
-    def mark(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return value.tobytes()
-        if isinstance(value, str | int | float | np.generic | type):
-            return value if isinstance(value, type) else repr(value)
-        return getattr(value, "__code__", None) or type(value)
-
-    marks = []
-    for path, (holder, contents, _) in snapshot.nodes.items():
-        if not isinstance(holder, GENERATORS):
-            entries = contents.values() if isinstance(contents, dict) else contents
-            marks.append((path, tuple(map(mark, entries)) if isinstance(contents, dict | list) else mark(contents)))
-    return hash(tuple(marks))
+    A deep copy shares globals, class attributes and closures with the original. The caller can restore those, unless
+    one of them is hidden, as a global iterator is.
+    """
+    hidden = holdings.hidden.values()
+    is_rebuilt = any(path[-1:] == ("_ezpickle_args",) for path in holdings.places)
+    is_rebuilt = is_rebuilt or any(hasattr(each, "_ezpickle_args") or runs_starcraft(each) for each in hidden)
+    copies_itself = any(function.__name__ in _OWN_COPYING for function in holdings.functions)
+    # The copy of a queue or of shared memory may be a second handle to the same entries.
+    has_queue = not all(hasattr(source, "__next__") for source in holdings.sources.values())
+    if is_rebuilt or copies_itself or has_queue or not holdings.is_complete:
+        return None
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        copied = deep_copy((game, simulator))
+        if set(map(id, hidden)).isdisjoint(map(id, Holdings(copied[1]).hidden.values())):
+            return copied
+    return None
 
 
 def distinct_infos(steps: Iterator[Step]) -> list[Mapping[Any, Any]]:
-    """Take `steps` for a second at most, and return a copy of each of their infos that differs in keys or types."""
+    """Take at most `MOST_STEPS` of `steps`, and return a copy of each of their infos that differs in keys or types."""
     found: dict[Any, Mapping[Any, Any]] = {}
-    with suppress(Exception):  # An info that cannot be copied.
-        for step in _Guard().steps(steps):
+    with suppress(Exception):  # The game need not accept random play, and real play will meet any real fault.
+        for step in islice(steps, MOST_STEPS):
             arrays = {key: numeric(value) for key, value in flattened(step.infos).items()}
             form = frozenset((key, array.shape, array.dtype) for key, array in arrays.items() if array is not None)
             if form not in found:

@@ -1,4 +1,4 @@
-"""Moving one agent's values between a game and the rows. Each function here is built once and called on every step."""
+"""Builds the functions that move one agent's values between a game and the rows on every step."""
 
 from collections.abc import Callable
 from typing import Any
@@ -94,7 +94,7 @@ def reader(tree: Tree, views: Views, key: Key) -> Callable[[], Any]:
         if isinstance(tree, dict):
             return lambda: {name: read() for name, read in parts.items()}
         return lambda: tuple(read() for read in parts.values())
-    # Always a copy or a Python int: games keep actions, and MPE changes a 0-d array in place.
+    # The game gets a copy or a Python int, because games keep actions, and MPE changes a 0-d array in place.
     view = views(key)[corner(tree.shape)]
     if not tree.is_choice:
         return view.copy if view.dtype == tree.dtype else lambda: view.astype(tree.dtype)

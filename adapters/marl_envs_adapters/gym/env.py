@@ -86,7 +86,7 @@ class GymEnv(ReplayedEnv):
                 name = spec.id if spec else identity.partition("(")[0]
                 if spec:
                     identity = describe_named(name, {**spec.kwargs, "max_episode_steps": spec.max_episode_steps})
-        probe = _probe(game, name, multi_agent, reset_options, reseed)
+        probe = _probe(game, name, multi_agent, options=reset_options, seed=seed, reseed=reseed)
         many = isinstance(probe.game, ManyAgents)
         if group_map and not many:
             raise ValueError(f"{name} has a single agent, whose data is at the root, so it takes no group_map.")
@@ -112,21 +112,23 @@ class GymEnv(ReplayedEnv):
         return draw_in_mode(self.unwrapped) if takes_mode(self._simulator) else super()._draw()
 
 
-def _probe(game: Any, name: str, multi_agent: bool | None, options: Any, reseed: bool | None) -> Probe:
+def _probe(game: Any, name: str, multi_agent: bool | None, **settings: Any) -> Probe:
     """Try `game` as many agents where it may be that. One agent may have Tuple spaces too: only a step can tell."""
-    probe = partial(
-        Probe, driver=ParallelDriver, simulator=game, name=name, options=options, reseed=reseed, state=False
-    )
+    settings |= {"simulator": game, "name": name, "state": False}
     if multi_agent or (multi_agent is None and agent_places(game)):
-        many = probe(agents := ManyAgents(game, name), driver=ManyAgentsDriver, needs_step=True)
+        many = Probe(agents := ManyAgents(game, name), ManyAgentsDriver, needs_step=True, **settings)
+        agents.learn_from(many.tried)
         if multi_agent or counts_its_agents(game) or agents.speaks_to_each:
+            return many
+        if many.takes_entries:
+            agents.is_presumed = True
             return many
         if agents.speaks_to_each is None and many.error:
             many.error.add_note(
                 f"A step was to show whether {name} has several agents. Pass multi_agent=True or False."
             )
             raise many.error
-    return probe(OneAgent(game, name))
+    return Probe(OneAgent(game, name), ParallelDriver, **settings)
 
 
 def _refuse_other_things(game: Any) -> None:

@@ -54,6 +54,8 @@ class ManyAgents(OneAgent):
     shares_info = True
     speaks_to_each: bool | None = None
     """Whether the first step had a reward or a flag for each agent; None until the game has taken one."""
+    is_presumed = False
+    """Whether the game was taken for several agents by its spaces alone, as a trial step would have used an entry."""
     waiting: frozenset[Any] = frozenset()
     """The live agents that the last step did not observe, which is how RLlib's games take turns."""
 
@@ -68,7 +70,12 @@ class ManyAgents(OneAgent):
         self.possible_agents = self.agents = list(self._places)
         self._keyed = isinstance(_parts(env.action_space), Mapping)
         self._reward_size = conventions.declared_reward_size(env, self.agents[0])
-        self._takes_live_agents = False
+        self.takes_live_agents = False
+
+    def learn_from(self, tried: "ManyAgents") -> None:
+        """Take over what a step has shown in a copy of this game."""
+        self.speaks_to_each, self.takes_live_agents = tried.speaks_to_each, tried.takes_live_agents
+        self.pays_the_team, self.shares_info = tried.pays_the_team, tried.shares_info
 
     def observation_space(self, agent: Any) -> Any:
         return _parts(self.env.observation_space)[self._places[agent]]
@@ -90,8 +97,13 @@ class ManyAgents(OneAgent):
         result = conventions.before_autoreset(self.env.step(self._joint(moves)))
         if self.speaks_to_each is None:
             self.speaks_to_each = conventions.speaks_to_each(result, everyone)
+            if self.is_presumed and not self.speaks_to_each:
+                raise ValueError(
+                    f"{self.name} has spaces for several agents, but gives one reward and one flag. "
+                    "Pass multi_agent=False if it is one agent, or multi_agent=True."
+                )
             self.pays_the_team = conventions.is_team_reward(result[1], len(everyone), self._reward_size)
-            self._takes_live_agents = isinstance(result[2], Mapping) and EVERYONE in result[2]
+            self.takes_live_agents = isinstance(result[2], Mapping) and EVERYONE in result[2]
             self._note_info(result[-1])
         elif self.pays_the_team and not conventions.is_team_reward(result[1], len(everyone), self._reward_size):
             raise ValueError(f"{self.name} paid one reward to the team at first, and now {result[1]!r:.80}.")
@@ -100,7 +112,7 @@ class ManyAgents(OneAgent):
             joined = {*self.agents, *step.observations}
             self.agents = [agent for agent in everyone if agent in joined]
             step = step._replace(rewards=dict.fromkeys(actions, 0) | dict(step.rewards))
-            if self._takes_live_agents:
+            if self.takes_live_agents:
                 step = self._with_waiting_agents(step, actions.keys() - step.observations.keys())
         return self._with_true_cause(step)
 
@@ -114,7 +126,7 @@ class ManyAgents(OneAgent):
         if len(actions) < len(self.possible_agents):
             sent = _Idle(self)
             sent.update(actions)
-            if self._takes_live_agents:
+            if self.takes_live_agents:
                 return sent
             actions = sent
         joint = {agent: actions[agent] for agent in self.possible_agents}

@@ -112,7 +112,7 @@ class PettingZooEnv(ReplayedEnv):
                 "Leave that wrapper out: rollouts and collectors start each new episode themselves."
             )
         super().__init__(
-            Probe(game, _driver_for(game), game, name, options=reset_options, reseed=reseed, state=state),
+            Probe(game, _driver_for(game), game, name, options=reset_options, seed=seed, reseed=reseed, state=state),
             identity=identity,
             twin=twin,
             seed=seed,

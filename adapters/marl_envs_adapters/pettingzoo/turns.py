@@ -9,8 +9,7 @@ import numpy as np
 from marl_envs_adapters._games.agent_rows import AgentRow
 from marl_envs_adapters._games.conventions import EVERYONE, Start, Step, read_flags
 from marl_envs_adapters._games.driver import Choose, Driver
-from marl_envs_adapters._games.members import layers
-from marl_envs_adapters._games.quirks import is_bundled
+from marl_envs_adapters._games.quirks import is_bundled, layers
 from marl_envs_adapters.pettingzoo.accounts import Accounts, last_reward
 from marl_envs_adapters.pettingzoo.wrappers import Checked, observes_only_on_turns
 

@@ -1,11 +1,14 @@
 """Drives a game past PettingZoo's own wrappers, where that cannot change a result."""
 
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
+from marl_envs.objects.code import module_of
+from marl_envs.objects.places import attributes
 from marl_envs_adapters._games.conventions import Start
-from marl_envs_adapters._games.members import layers
 from marl_envs_adapters._games.parallel import ParallelDriver
+from marl_envs_adapters._games.quirks import layers
 
 _RECORDS = ("agents", "agent_selection", "rewards", "terminations", "truncations", "infos", "_cumulative_rewards")
 _PASSED_ON = (*_RECORDS, "observe", "last", "step", "action_space")
@@ -142,7 +145,7 @@ class _Direct:
 def _is_bundled(part: Any) -> bool:
     """Say whether `part` is of a class that is harmless to observe, and has no function from elsewhere."""
     kinds = [kind for kind in type(part).__mro__ if kind.__module__.startswith(_HARMLESS_TO_OBSERVE)]
-    members = [each for holder in (part, *kinds) for each in getattr(holder, "__dict__", {}).values() if callable(each)]
-    # Not a function's `__module__`, which `functools.wraps` copies.
-    homes = (getattr(getattr(each, "__func__", each), "__globals__", {}).get("__name__", "") for each in members)
+    # `module_of` is not misled by `functools.wraps`, which copies a function's `__module__`.
+    held = chain(attributes(part).values(), *(vars(kind).values() for kind in kinds))
+    homes = {module_of(getattr(each, "__func__", each)) for each in filter(callable, held)}
     return type(part) in kinds and all(home.startswith(_HARMLESS_TO_OBSERVE) for home in homes)

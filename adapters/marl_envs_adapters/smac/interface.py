@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from marl_envs import rng
+from marl_envs.objects.places import attributes
 from marl_envs_adapters._games.conventions import LIMIT_MARKS, MASK, ResetCall, Start, Step, length
-from marl_envs_adapters._games.episode import episode_seed
-from marl_envs_adapters._games.members import attributes, follow, layers
+from marl_envs_adapters._games.quirks import layers
 from marl_envs_adapters._games.spaces import Field, choices, unbounded
-from marl_envs_adapters._games.streams import find_generators
+from marl_envs_adapters._games.starts import seed_generators
 from marl_envs_adapters.smac.starcraft import StarCraft
 
 NO_OP = 0
@@ -56,8 +55,7 @@ class Battle:
         if self.starcraft:
             self.starcraft.relaunch_with(seed)
         if not self._takes_seeds:
-            for number, path in enumerate(find_generators(self._simulator)):
-                rng.set_seed(follow(self._simulator, path), episode_seed(seed, number) % 2**32)
+            seed_generators(self._simulator, seed)
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         if self.starcraft:

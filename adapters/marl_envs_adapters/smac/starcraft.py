@@ -2,8 +2,7 @@
 
 from typing import Any, Self
 
-from marl_envs_adapters._games.members import layers
-from marl_envs_adapters._games.quirks import runs_starcraft
+from marl_envs_adapters._games.quirks import layers, runs_starcraft
 
 
 class StarCraft:

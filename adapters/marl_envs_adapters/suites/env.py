@@ -57,7 +57,7 @@ class SuiteEnv(ReplayedEnv):
             name = identity.partition("(")[0]
         game = self._as_parallel(simulator, name)
         super().__init__(
-            Probe(game, ParallelDriver, simulator, name, options=reset_options, reseed=reseed, state=state),
+            Probe(game, ParallelDriver, simulator, name, options=reset_options, seed=seed, reseed=reseed, state=state),
             identity=identity,
             twin=None,
             seed=seed,

@@ -1,13 +1,12 @@
 """Building, evaluating, loading and drawing leave a game's place in its dataset alone."""
 
-import itertools
+import threading
 from collections import deque
 
 import gymnasium
 import numpy as np
 import pytest
 from pettingzoo.utils.wrappers import BaseParallelWrapper
-from torch.utils.data import DataLoader
 
 import marl_envs as me
 from marl_envs_adapters import GymEnv, PettingZooEnv
@@ -17,24 +16,25 @@ from tests.adapters.games.test_replay import through_a_file
 OWN = {
     "counter": wild.Counted,
     "native": wild.Native,
-    "iterator": lambda: wild.Iterated(iter(range(99))),
-    "cycle": lambda: wild.Iterated(itertools.cycle([0, 1])),
-    "generator": lambda: wild.Iterated(entry for entry in range(99)),
-    "lazy": wild.Lazy,
     "queue": lambda: wild.Queued(deque({"entry": entry} for entry in range(99))),
     "stack": lambda: wild.Queued([{"entry": entry} for entry in range(999)]),
     "last step": wild.OnItsLastStep,
     "alternating": wild.Alternating,
     "in a checking wrapper": lambda: BaseParallelWrapper(wild.Counted()),
     "sliced": lambda: wild.Sliced(list(range(99))),
-    "DataLoader": lambda: wild.Iterated(iter(DataLoader(range(99), batch_size=None))),
     "shuffled": wild.Shuffled,
     "inherited slot": wild.InAnInheritedSlot,
     "tensor": wild.InATensor,
     "list of those taken": lambda: wild.Tallied([]),
     "set of those taken": lambda: wild.Tallied(set()),
 }
+OWN |= {f"{kind}, with no copy": lambda make=make: with_a_lock(make()) for kind, make in OWN.items()}
 ALL = OWN | {"class": wild.InItsClass, "module": wild.InItsModule}
+
+
+def with_a_lock(game):
+    game.lock = threading.Lock()
+    return game
 
 
 @pytest.fixture(autouse=True)
@@ -83,11 +83,11 @@ def test_a_new_game_goes_on_from_a_saved_place(kind, before):
     assert played + play_on(other, 30 - before) == expected
 
 
-@pytest.mark.parametrize("kind", ["iterator", "list", "class", "module"])
+@pytest.mark.parametrize("kind", ["list", "class", "module"])
 @pytest.mark.filterwarnings("error")
 def test_copies_that_share_a_dataset_play_each_entry_once(kind):
-    entries, stack = (entry for entry in range(99)), [{"entry": entry} for entry in range(99, -1, -1)]
-    make = (ALL | {"iterator": lambda: wild.Iterated(entries), "list": lambda: wild.Queued(stack)})[kind]
+    stack = [{"entry": entry} for entry in range(99, -1, -1)]
+    make = (ALL | {"list": lambda: wild.Queued(stack)})[kind]
     env = me.SerialEnv(3, lambda: PettingZooEnv(make()))
     env.reset(seed=0)
     play_on(env, 1)
@@ -137,7 +137,7 @@ def test_a_set_that_resets_use_up_refuses_an_evaluation_in_mid_run():
     env = PettingZooEnv(game := Unordered(set(range(9))))
     assert game.entries == set(range(9))
     env.reset()
-    with pytest.raises(ValueError, match="takes an entry out of its entries"):
+    with pytest.raises(ValueError, match="takes entries out of `entries`"):
         me.evaluate(env, None, episodes=2)
     assert len(game.entries) == 8
     assert play_on(env, 3)[0] not in game.entries

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from supersuit import sticky_actions_v0
 
 import marl_envs as me
 from marl_envs_adapters import PettingZooEnv
@@ -239,6 +240,14 @@ def test_closing_one_game_does_not_stop_another_from_drawing():
     env.rollout(2)
     frame = env.render()
     PettingZooEnv("mpe/simple").close()
+    assert np.array_equal(env.render(), frame)
+
+
+def test_closing_a_wrapped_game_does_not_stop_another_from_drawing():
+    env = PettingZooEnv("mpe/simple_reference", seed=0)
+    env.reset()
+    frame = env.render()
+    PettingZooEnv(sticky_actions_v0(raw_game("mpe/simple"), 0.5)).close()
     assert np.array_equal(env.render(), frame)
 
 

@@ -1,15 +1,16 @@
-"""The trial episode of a constructor ends soon, and leaves nothing behind."""
+"""The constructor tries a copy of a game for a fixed number of steps, and leaves nothing behind."""
 
 import csv
 import io
-import itertools
 import logging
 import os
 import shutil
 import sys
 from collections import Counter
+from functools import cache
 from time import sleep as nap
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -17,11 +18,6 @@ import torch
 from marl_envs_adapters import GymEnv
 from marl_envs_adapters._games import trial
 from tests.adapters.games.wild import Solo
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_trials(monkeypatch):
-    monkeypatch.setattr("marl_envs_adapters._games.probe._trials", {})
 
 
 def build(on_each_step):
@@ -44,6 +40,24 @@ def test_it_writes_no_file(tmp_path):
     assert not stream.getvalue()
 
 
+def test_a_game_that_prints_or_sleeps_gets_no_trial_and_its_late_info_joins(capsys):
+    assert "info" not in build(lambda: nap(10**6)).observation_spec
+    env = build(lambda: print("a step"))
+    assert not capsys.readouterr().out
+    assert env.rollout(9)["next", "info", "won"].tolist() == [False, False, True]
+
+
+def test_a_reset_that_prints_runs_once_for_each_episode(capsys):
+    class Loud(Solo):
+        def reset(self, *, seed=None, options=None):
+            print(seed)
+            return super().reset()
+
+    env = GymEnv(Loud(lambda clock: (0, True, False, {})))
+    env.reset(seed=7), env.reset()
+    assert capsys.readouterr().out.split() == ["7", "None"]
+
+
 def test_counters_outside_the_game_are_put_back():
     ends, total = Counter(a=2), torch.zeros(())
     env = build(lambda: (ends.update("ab"), total.add_(1)))
@@ -51,20 +65,33 @@ def test_counters_outside_the_game_are_put_back():
     assert (ends, total) == ({"a": 2}, 0)
 
 
-def test_it_neither_waits_nor_stays_in_a_step_that_never_ends(monkeypatch):
-    monkeypatch.setattr(trial, "_MOST_SECONDS_WITH_WAITS", 0.1)
-    for stuck in (lambda: nap(10**6), lambda: all(each >= 0 for each in itertools.count())):
-        assert "info" not in build(stuck).observation_spec
+def test_a_list_behind_a_cache_is_not_used_up():
+    levels = cache(lambda: [2, 1, 0])
+    build(lambda: levels().pop())
+    assert levels() == [2, 1, 0]
 
 
-def test_a_profiler_stays_on():
-    def profiler(*_):
-        pass
+def test_the_game_itself_is_neither_reset_nor_given_other_objects():
+    game = Solo(lambda clock: (0, clock == 3, False, {"won": True}))
+    game.levels = levels = iter([0, 1])
+    assert "info" in GymEnv(game).observation_spec
+    assert vars(game).keys() == {"ending", "reward_space", "levels"} and game.levels is levels
 
-    sys.setprofile(profiler)
-    try:
-        env = build(lambda: None)
-        assert sys.getprofile() is profiler
-    finally:
-        sys.setprofile(None)
-    assert "info" in env.observation_spec
+
+@pytest.mark.parametrize(("step", "is_seen"), [(trial.MOST_STEPS, True), (trial.MOST_STEPS + 1, False)])
+def test_it_takes_a_fixed_number_of_steps_under_no_profiler(step, is_seen):
+    def ending(clock):
+        return 0, False, False, {"late": 1} if clock == step and sys.getprofile() is None else {}
+
+    assert ("info" in GymEnv(Solo(ending)).observation_spec) == is_seen
+
+
+def test_a_game_that_a_copy_would_rebuild_is_described_as_it_is_now():
+    class Rebuilt(Solo, gymnasium.utils.EzPickle):
+        def __init__(self):
+            gymnasium.utils.EzPickle.__init__(self)
+            Solo.__init__(self, None)
+
+    game = Rebuilt()
+    game.action_space = gymnasium.spaces.Discrete(5)
+    assert GymEnv(game).action_spec["action"].n == 5
