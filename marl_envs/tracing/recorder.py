@@ -47,7 +47,7 @@ _REDUCTIONS = {
 }
 
 
-Stream = Callable[[], contextlib.AbstractContextManager[Any]]  # it stands in for the global generators while entered
+Stream = Callable[[], contextlib.AbstractContextManager[Any]]  # It replaces the global generators while entered.
 
 
 class Branch(NamedTuple):
@@ -87,16 +87,20 @@ class Recorder:
         self.graph = Graph(batch)
         self.device = device
         self.sources = sources
-        self.inputs: dict[int, tuple[Node, Buffer, Tensor]] = {}  # by source: its node, and a copy from before the step
+        self.inputs: dict[
+            int, tuple[Node, Buffer, Tensor]
+        ] = {}  # By source: its node, and a copy from before the step.
         self.first_values: dict[int, Value] = {}
         self.branches: list[Branch] = []
-        self.answers: dict[str, bool] = {}  # those of the user's branches, by names that hold in another process
+        self.answers: dict[str, bool] = {}  # How the user's branches went, by names that are the same in every process.
         self.draws: list[Draw] = []
         self.stream: Stream = contextlib.nullcontext
         self.refusal: NotCompilable | None = None
-        self.stranger: NotCompilable | None = None  # for a tensor that is neither a source nor made by the step
+        self.unwatched: NotCompilable | None = None  # For a tensor that is neither a source nor made by the step.
         self.paused = False
-        self.fixed: set[int] = set()  # the ids of tensors that never change, and are built in unless they are sources
+        self.fixed: set[int] = (
+            set()
+        )  # The ids of tensors that never change. They are built in, unless they are sources.
         self.operations = 0
         self._forced, self._visits = answers or {}, Counter[str]()
         self._numbers = {id(tensor): number for number, tensor in enumerate(sources)}
@@ -118,7 +122,7 @@ class Recorder:
         node, value = self.graph.input(tensor, turn)
         buffer = Buffer(value, self._numbers.get(id(tensor)))
         if buffer.source is None:
-            self.stranger = self.stranger or NotCompilable("uses a tensor that is kept where it cannot be watched")
+            self.unwatched = self.unwatched or NotCompilable("uses a tensor that is kept where it cannot be watched")
         else:
             self.first_values[buffer.source] = value
             self.inputs[buffer.source] = node, buffer, tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -157,7 +161,7 @@ class Recorder:
         return self.branches[-1].answer if len(self.branches) > branches and isinstance(result, bool) else result
 
     def guarded(self, work: Callable[..., Any], *args: Any) -> Any:
-        """Do some recording, unless it is given up. No fault in it may reach the scenario, which is in mid-step."""
+        """Do some recording, unless the step has been refused. An error becomes a refusal, so the step can finish."""
         try:
             return None if self.refusal else work(*args)
         except NotCompilable as refusal:

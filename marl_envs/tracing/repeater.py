@@ -1,22 +1,18 @@
-"""Runs a recurrence for many steps in fixed memory, with nothing allocated, and on a GPU nothing read, in between."""
+"""Runs a recurrence for many steps in fixed memory. Between steps nothing is allocated, or read from a GPU."""
 
-import contextlib
 import itertools
-import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from marl_envs import rng
 from marl_envs.tracing import cuda, kernels
 from marl_envs.tracing.graph import Node, Stored
-from marl_envs.tracing.recorder import Draw
 from marl_envs.tracing.recurrence import Recurrence
+from marl_envs.transfer import ALIGNMENT, Packing
 
-_ALIGNMENT = 64
 # Rows are gathered, time first, before they go to the caller. On the CPU they should stay in the cache until then, and
 # on a GPU each such run costs a wait.
 _MOST_ROWS = {"cpu": (2**24, 128), "cuda": (2**30, 2048)}  # in bytes, and in steps
@@ -28,35 +24,10 @@ class Run(NamedTuple):
     steps: int
     rows: dict[Any, Tensor]
     """`[steps, ...]` for each key, until the next run."""
-    void: bool
+    missed: bool
     """Whether it stopped before a step that the graph cannot take. That step's random numbers are still to be drawn."""
     paused: bool
     """Whether it stopped after a step that asked for it."""
-
-
-class _Packing:
-    """Lays out the tensors of some nodes in one stretch of bytes, so that a single copy moves them all."""
-
-    def __init__(self, tensors: Sequence[Stored]) -> None:
-        nodes = [each.node for each in tensors]
-        self._forms = [(node.shape, node.dtype, math.prod(node.shape) * node.dtype.itemsize) for node in nodes]
-        padded = (-(-size // _ALIGNMENT) * _ALIGNMENT for _, _, size in self._forms)
-        *self._starts, self.size = itertools.accumulate(padded, initial=0)
-
-    def views(self, packed: Tensor) -> list[Tensor]:
-        """Return each tensor in `packed`, `[..., size]`."""
-        return [
-            packed[..., start : start + size].view(dtype).view((*packed.shape[:-1], *shape))
-            for start, (shape, dtype, size) in zip(self._starts, self._forms, strict=True)
-        ]
-
-
-@contextlib.contextmanager
-def plain_modes(device: torch.device) -> Iterator[None]:
-    """Turn off those of the caller's modes of torch that a recorded graph has taken in already."""
-    selected = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False), selected:
-        yield
 
 
 class Repeater:
@@ -67,7 +38,7 @@ class Repeater:
 
     def __init__(self, recurrence: Recurrence, library: kernels.Library, max_steps: int) -> None:
         self.recurrence, self._device = recurrence, recurrence.device
-        state, row = _Packing(recurrence.cells), _Packing(recurrence.row)
+        state, row = (Packing(each.node for each in stored) for stored in (recurrence.cells, recurrence.row))
         most_bytes, most_steps = _MOST_ROWS[self._device.type]
         self.max_steps = max(1, min(max_steps, most_steps, most_bytes // row.size))
         self._state, self._next, self._row, self._rows = (
@@ -78,7 +49,7 @@ class Repeater:
         self.cells = list(map(Stored.plain, recurrence.cells, self._cells))
         self._columns = list(map(Stored.plain, recurrence.row, row.views(self._rows)))
         self._outputs = [*state.views(self._next), *row.views(self._row)]
-        self._void, self._pause = row.views(self._row)[:2]
+        self._missed, self._pause = row.views(self._row)[:2]
 
         drawn = {draw.node: draw.result.clone() for draw in recurrence.draws}
         by_stream = itertools.groupby(recurrence.draws, operator.attrgetter("stream"))
@@ -106,11 +77,11 @@ class Repeater:
             self._step = self._compute_and_advance
             if torch.backends.cuda.is_built():
                 self._step = cuda.captured(self._step, self._device)
-            self._next.zero_()  # so that only a replay can pass the check
+            self._next.zero_()  # Then only a replay that works can pass the check.
             self.load(recurrence.examples)
         self._step()
         self.load(recurrence.examples)
-        recurrence.verify(self._outputs, lambda: list(self._inputs))
+        recurrence.verify(self._outputs, self._inputs)
 
     def _room(self, source: int, node: Node) -> Tensor:
         if (cell := self.recurrence.carried.get(source)) is not None:
@@ -124,37 +95,37 @@ class Repeater:
     def run(self, steps: int) -> Run:
         """Take up to `steps` steps, and no more than `max_steps`."""
         steps = min(steps, self.max_steps)
-        start = self._generator_states()
+        start = self.recurrence.generator_states()
         try:
-            done, drawn, void, paused = (self._run_here if self._device.type == "cpu" else self._run_on_device)(steps)
+            done, drawn, missed, paused = (self._run_here if self._device.type == "cpu" else self._run_on_device)(steps)
         except BaseException:
-            self._rewind(start)
+            self.recurrence.generator_states(start)
             raise
         if drawn != done:
-            self._rewind(start)
+            self.recurrence.generator_states(start)
             for _ in range(done):
                 self._draw()
-        return Run(done, {key: self._columns[i][:done] for key, i in self.recurrence.columns.items()}, void, paused)
+        return Run(done, {key: self._columns[i][:done] for key, i in self.recurrence.columns.items()}, missed, paused)
 
     def _run_here(self, steps: int) -> tuple[int, int, bool, bool]:
-        """Steps take turns to write the two copies of the state, and each writes its own row."""
+        """Run on the CPU. Steps take turns to write the two copies of the state, and each writes its own row."""
         for time in range(len(self._bound), steps):
             inputs, cells = self._turns[time % 2]
             self._bound.append(self._kernel.bind(inputs, [*cells, *(rows[time] for rows in self._row_views)]))
-        rows, done, void, paused = self._rows.numpy(), 0, False, False
-        while done < steps and not (void or paused):
+        rows, done, missed, paused = self._rows.numpy(), 0, False, False
+        while done < steps and not (missed or paused):
             self._draw()
             try:
                 for call in self._bound[done]:
                     call()
-                void = bool(rows[done, 0])
-            except (RuntimeError, IndexError):  # such as a division by zero: the eager step says so properly
-                void = True
-            paused = not void and bool(rows[done, _ALIGNMENT])
-            done += not void
+                missed = bool(rows[done, 0])
+            except (RuntimeError, IndexError):  # The eager step raises the usual error, as for a division by zero.
+                missed = True
+            paused = not missed and bool(rows[done, ALIGNMENT])
+            done += not missed
         if done % 2:
             self._state.copy_(self._next)
-        return done, done + void, void, paused
+        return done, done + missed, missed, paused
 
     def _run_on_device(self, steps: int) -> tuple[int, int, bool, bool]:
         self._status.zero_()
@@ -162,8 +133,8 @@ class Repeater:
             self._draw()
             self._step()
             row.copy_(self._row)
-        done, void, paused = self._status.tolist()
-        return done, steps, bool(void), bool(paused)
+        done, missed, paused = self._status.tolist()
+        return done, steps, bool(missed), bool(paused)
 
     def _compute(self) -> None:
         for call in self._calls:
@@ -173,34 +144,13 @@ class Repeater:
         """Take a step, unless an earlier one has stopped the run: the host learns of that only at the run's end."""
         self._compute()
         running = ~self._status[1:].any()
-        taken = running & ~self._void
+        taken = running & ~self._missed
         state = self._state.view(torch.int64)
         torch.where(taken, self._next.view(torch.int64), state, out=state)
-        self._status += torch.stack([taken, running & self._void, taken & self._pause])
+        self._status += torch.stack([taken, running & self._missed, taken & self._pause])
 
     def _draw(self) -> None:
         for stream, draws in self._draws:
             with stream():
                 for draw, target in draws:
                     draw.into(target)
-
-    def _generator_states(self) -> list[dict[torch.Generator | str, Tensor]]:
-        states = []
-        for stream, draws in self._draws:
-            with stream():
-                states.append({name: _generator(name).get_state() for name in {_source(draw) for draw, _ in draws}})
-        return states
-
-    def _rewind(self, states: list[dict[torch.Generator | str, Tensor]]) -> None:
-        for (stream, _), own in zip(self._draws, states, strict=True):
-            with stream():
-                for name, state in own.items():
-                    _generator(name).set_state(state)
-
-
-def _source(draw: Draw) -> torch.Generator | str:
-    return draw.generator or ("torch" if draw.device.type == "cpu" else str(draw.device))
-
-
-def _generator(source: torch.Generator | str) -> Any:
-    return rng.global_generators()[source] if isinstance(source, str) else source

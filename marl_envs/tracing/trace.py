@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from marl_envs.objects.generators import HOST_GENERATORS, get_state
 from marl_envs.tracing import internals
 from marl_envs.tracing.graph import leaves
 from marl_envs.tracing.guard import StateGuard
@@ -21,7 +22,7 @@ from marl_envs.tracing.masks import Masks
 from marl_envs.tracing.recorder import Recorder, Stream
 from marl_envs.tracing.refusal import TRACED, NotCompilable
 from marl_envs.tracing.rewrites import REWRITES
-from marl_envs.tracing.scope import Scope, numpy_position, vet
+from marl_envs.tracing.scope import Scope, vet
 
 # These reach a tensor's memory without an operation that the recorder would see.
 _ESCAPES = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "apply_", "map_", "__set__"}
@@ -43,8 +44,8 @@ class StepTrace(NamedTuple):
     recorder: Recorder
     before: StateGuard
     after: StateGuard
-    skipped_work: bool  # a pre-check of the engine left out some work, which the graph therefore lacks
-    new_code: bool  # it ran code that no step before it had, so `before` may have missed something
+    skipped_work: bool  # A pre-check of the engine left out some work, which the graph therefore lacks.
+    new_code: bool  # The step ran code that no earlier step had, so `before` may have missed something.
 
 
 def _inside(items: Iterable[Any]) -> Iterator[Tensor]:
@@ -67,7 +68,7 @@ class _Observer(TorchFunctionMode):
         if event == "c_call":
             self._recorder.guarded(vet, function, frame)
         elif event in ("call", "return"):
-            self._scope.enter(frame)
+            self._scope.add(frame.f_code, frame.f_globals)
             if self._scope.engine.starts_stage(frame):
                 self._recorder.graph.next_stage()
 
@@ -89,7 +90,7 @@ class _Observer(TorchFunctionMode):
                 if (result := REWRITES[func](*args, **kwargs)) is not None:
                     return result
             if func is Tensor.__bool__ and args[0].dtype != torch.bool:
-                args = (self.masks.call(Tensor.ne, (args[0], 0), {}),)  # a branch too, not a read of the number
+                args = (self.masks.call(Tensor.ne, (args[0], 0), {}),)  # This is a branch, not a read.
             recorder.guarded(self._check, name, args, kwargs)
             result = self.masks.call(func, args, kwargs)
             if name in _TO_NUMBER and recorder.operations == operations:
@@ -129,7 +130,7 @@ def profiled(profile: Callable[..., None]) -> Iterator[None]:
     """Make `profile` this thread's profiler, and afterwards put back the one that was there."""
     previous: Any = sys.getprofile()
     collecting = gc.isenabled()
-    gc.disable()  # a finaliser of some other object would pass for the step's own code
+    gc.disable()  # The finaliser of some other object would look like the step's own code.
     sys.setprofile(profile)
     try:
         yield
@@ -172,9 +173,9 @@ def drawing_from(stream: Stream, scope: Scope) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_numpy_draws(recorder: Recorder, scope: Scope) -> Iterator[None]:
-    position = list(numpy_position())
+    position = get_state(HOST_GENERATORS["numpy"])  # A profiler does not see the calls of NumPy's generators.
     yield
-    if list(numpy_position()) != position:
+    if get_state(HOST_GENERATORS["numpy"]) != position:
         recorder.refuse(NotCompilable("draws from NumPy's random generator", scope.line_of("random")))
 
 
@@ -183,7 +184,6 @@ def trace_step(
     actions: Mapping[Any, Tensor],
     root: Any,
     scope: Scope,
-    *,
     batch: int,
     device: torch.device,
     all_work: bool = False,
@@ -194,7 +194,7 @@ def trace_step(
     `root` is the object that holds the step's state. With `all_work`, the engine's pre-checks skip nothing. The
     branches that are named in `answers` go that way, whatever their tensors say.
     """
-    actions = {key: action.view_as(action) for key, action in actions.items()}  # two groups may be given one tensor
+    actions = {key: action.view_as(action) for key, action in actions.items()}  # Two groups may be given one tensor.
     known = len(scope.codes)
     before = StateGuard(root, scope, everything=not known)
     if known:
@@ -205,7 +205,7 @@ def trace_step(
         stack.callback(TRACED.reset, TRACED.set((scope.engine, sys._getframe())))
         stack.callback(_RECORDER.reset, _RECORDER.set(recorder))
         stack.enter_context(_without_numpy_draws(recorder, scope))
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The others draw, and take their operands' strides on trust.
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The other kernels draw, and assume certain strides.
         with internals.Intercept(recorder.run), observer, profiled(observer.profile):
             results = step(actions)
     if len(scope.codes) > known:

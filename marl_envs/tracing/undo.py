@@ -19,8 +19,10 @@ def writes_undone() -> Iterator[None]:
     def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         traits = internals.traits(op)
         # Handing a tensor to NumPy, which may write to it, shows only as a detach.
-        if (traits.mutates and not traits.view) or (traits.name == "detach" and not args[0].requires_grad):
-            for tensor in leaves([args[:1], kwargs.get("out")], Tensor):
+        handed_over = traits.name == "detach" and not args[0].requires_grad
+        anywhere = traits.foreign or "batch_norm" in traits.name  # These may write to any of their arguments.
+        if (traits.mutates and not traits.view) or handed_over or anywhere:
+            for tensor in leaves([args if anywhere else args[:1], kwargs.get("out")], Tensor):
                 if id(tensor) not in journal and 0 not in tensor.stride() and not tensor.is_meta:
                     journal[id(tensor)] = tensor, tensor.data, tensor.data.clone()
         return op(*args, **kwargs)

@@ -178,7 +178,7 @@ def test_the_dropout_operator_of_a_gpu(share, training):
 def test_new_weights_and_tensors_need_no_new_trace():
     twins = Twins()
     twins.compare(1)
-    graph = twins.fused._fused._current.repeater
+    graph = twins.fused._fused._current.graph
 
     def learn(each):
         each.policy.head.weight.data.neg_()
@@ -190,7 +190,7 @@ def test_new_weights_and_tensors_need_no_new_trace():
     twins.change(learn)
     twins.compare()
     twins.assert_fused()
-    assert twins.fused._fused._current.repeater is graph
+    assert twins.fused._fused._current.graph is graph
 
 
 def test_changed_numbers_take_effect_in_the_next_batch():
@@ -233,7 +233,7 @@ def test_a_trainers_own_counters_cause_no_new_trace():
     for _ in range(3):
         trainer.results.append(next(fused))
         trainer.steps += 1
-    assert fused.compiled and len(fused._fused._graphs) == 1
+    assert fused.compiled and len(fused._fused._programs) == 1
 
 
 class IgnoresTheMask(Walkers):

@@ -3,6 +3,7 @@ from collections import Counter, deque
 
 import pytest
 
+from marl_envs.objects.snapshot import Snapshot
 from marl_envs.tracing.engine import Engine
 from marl_envs.tracing.guard import StateGuard
 from marl_envs.tracing.scope import Scope
@@ -12,9 +13,9 @@ from marl_envs.tracing.scope import Scope
 def test_a_snapshot_puts_back_what_a_container_held(kind):
     root = types.SimpleNamespace(counts=kind({0: 1, 1: 2}))
     guard = StateGuard(root, Scope(Engine()), everything=True)
-    restore = guard.snapshot()
+    before = Snapshot(guard.places)
     root.counts[1] += 5
     assert not guard.holds()
-    restore()
+    before.restore()
     assert root.counts == kind({0: 1, 1: 2})
     assert guard.holds()

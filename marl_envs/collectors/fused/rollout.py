@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-import operator
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,23 +17,19 @@ from marl_envs.leaves import CPU
 from marl_envs.saving import State
 from marl_envs.tracing import kernels
 from marl_envs.tracing.cpu.transpose import copy_steps
-from marl_envs.tracing.guard import StateGuard, describe
-from marl_envs.tracing.paths import Path
-from marl_envs.tracing.recorder import MAX_NODES, TOO_LARGE, other_branch
-from marl_envs.tracing.recurrence import Recurrence
+from marl_envs.tracing.graphs import MAX_MISSES, Current, GraphCache, Limits, plain_modes
+from marl_envs.tracing.guard import StateGuard
+from marl_envs.tracing.recorder import other_branch
 from marl_envs.tracing.refusal import NotCompilable
-from marl_envs.tracing.repeater import Repeater, plain_modes
+from marl_envs.tracing.repeater import Repeater
 from marl_envs.transfer import moved
 from marl_envs.workers import heartbeat, without_timeout
 
-MAX_STEPS, MAX_FRAMES = 2048, 2**20  # in one stretch, during which Ctrl-C has to wait
-MAX_COMPILES = 6
-MAX_GRAPHS = 4  # kept at a time, each with its memory
-MAX_DEBT = 16  # a step that the graph cannot take adds 2, and one that it takes pays off 1
-TRACE_COST, MAX_TRACE_DEBT = 50, 1500  # the same for traces
+MAX_STEPS, MAX_FRAMES = 2048, 2**20  # The most in one stretch, during which Ctrl-C has to wait.
 
-_PARTS = ("reason", "starts")
-_log = logging.getLogger("marl_envs.collectors")
+# The attribute behind each key of the saved state.
+_SAVED = {name: f"_{name}" for name in ("resets", "eager_next", "starting", "ends", "seen", "answers")}
+_SAVED["debt"] = "_misses"
 
 
 class Played(NamedTuple):
@@ -48,52 +42,37 @@ class Played(NamedTuple):
     """Whether something ended on its last step, and has yet to be reset."""
 
 
-class _Current(NamedTuple):
-    repeater: Repeater
-    guard: StateGuard
-    setting: list[Any]
+class FusedRollout(GraphCache):
+    """The compiled path of one collector.
 
-
-class FusedRollout:
-    """The compiled path of one collector. `reason` is None for as long as it is in use.
-
-    Which steps are eager follows from the saved state alone, as they round differently. Traced steps are taken back.
+    Eager steps round differently, so for an exact resume the saved state alone decides which steps are eager. That is
+    why a traced step is taken back, rather than stored.
     """
 
-    backend: kernels.Backend = staticmethod(kernels.compiled)
+    limits = Limits(graphs=4, compiles=6, trace_cost=50, traces=30)
+    owner, name, log = "The collector", "the collector's step", logging.getLogger("marl_envs.collectors")
 
     def __init__(self, stepper: Stepper, policy_device: torch.device | None) -> None:
-        self.reason: str | None = None
+        device, envs = stepper.specs.device, stepper.specs.batch_size.numel()
+        missing = kernels.missing_tool(device) if self.backend is kernels.compiled else None
+        # Without Triton the graph runs one operator at a time, which still spares a GPU the waits.
+        uncompiled = missing and device.type == "cuda"
+        backend = kernels.uncompiled if uncompiled else self.backend
+        super().__init__(backend, envs, device)
         self.steps = 0
         """How many steps the graph has taken."""
-        self._step, self._device = FusedStep(stepper), stepper.specs.device
-        self._policy_device = policy_device
-        missing = kernels.missing_tool(self._device) if self.backend is kernels.compiled else None
-        # Without Triton the graph runs one operator at a time, which still spares a GPU the waits.
-        uncompiled = missing and self._device.type == "cuda"
-        backend = kernels.uncompiled if uncompiled else self.backend
-        self._library = kernels.Library(backend, stepper.specs.batch_size.numel(), self._device)
+        self._step, self._policy_device = FusedStep(stepper), policy_device
         self._copy = copy_steps if backend is kernels.compiled else torch.Tensor.copy_
-        self._graphs: dict[tuple[Any, ...], Repeater | None] = {}  # None: the eager step has to take this one
-        self._current: _Current | None = None
-        self._changed: Path | None = None
-        self._suspicion: NotCompilable | None = None
+        self._trace_error: NotCompilable | None = None
         self._forced: dict[str, bool] = {}
         self._answers: dict[str, bool] = {}
         self._resets = self._eager_next = self._starting = True
-        self._debt = self._trace_debt = self._compiles = 0
         self._ends = self._seen = 0
-        """How many episodes have ended of late, and in how many steps."""
+        """How many episodes have ended lately, and in how many steps."""
         self._stride = MAX_STEPS
-        frames = MAX_FRAMES if self._device == CPU else 16 * MAX_FRAMES
-        self._longest = min(MAX_STEPS, max(1, frames // stepper.specs.batch_size.numel()))
+        self._longest = min(MAX_STEPS, max(1, MAX_FRAMES * (1 if device == CPU else 16) // envs))
         if obstacle := self._step.obstacle(policy_device) or (None if uncompiled else missing):
             self.fall_back(obstacle)
-
-    def fall_back(self, reason: str) -> None:
-        if self.reason is None:
-            self.reason, self._graphs, self._current = reason, {}, None
-            warnings.warn(f"The collector goes on uncompiled: {reason}.", stacklevel=2)
 
     def restart(self) -> None:
         """Note that new episodes begin. The first step is eager, as a policy builds its layers and its memory in it."""
@@ -102,17 +81,16 @@ class FusedRollout:
         self._step.support.load_state_dict(None)
 
     def state_dict(self) -> State:
-        saved = ("_resets", "_eager_next", "_starting", "_debt", "_ends", "_seen", "_answers")
         parts = {"reason": self.reason, "starts": self._step.support.state_dict()}
-        return parts | {name[1:]: getattr(self, name) for name in saved}
+        return parts | {key: getattr(self, name) for key, name in _SAVED.items()}
 
     def load_state_dict(self, state: State | None) -> None:
         """Go on from `state`, which is None if the saved collector was not compiled."""
         self.restart()
         if state is not None:
-            vars(self).update({f"_{name}": value for name, value in state.items() if name not in _PARTS})
+            vars(self).update({name: state[key] for key, name in _SAVED.items()})
             self._step.support.load_state_dict(state["starts"])
-            self._forced, self._graphs, self._current = self._answers, {}, None
+            self._forced, self._programs, self._current = self._answers, {}, None
             if state["reason"] is not None:
                 self.fall_back(state["reason"])
 
@@ -132,12 +110,12 @@ class FusedRollout:
             self._step.support.standing_by(),
             self._step.reading_code(loop) if self._starting else contextlib.nullcontext(),
         ):
-            suspicion, self._suspicion = self._suspicion, None
+            trace_error, self._trace_error = self._trace_error, None
             yield
         self._eager_next = self._starting = False
         self._count(1, int(np.count_nonzero(self._step.stepper.state.flags["is_init",])))
-        if suspicion is not None:  # The error was the trace's alone.
-            self._give_up(suspicion)
+        if trace_error is not None:  # The eager step worked, so tracing caused the error.
+            self._give_up(trace_error)
 
     def play(
         self,
@@ -175,8 +153,8 @@ class FusedRollout:
         if not self._resets:
             self.fall_back(f"the step {refusal}")
             return
-        _log.info("Resets are left out of the compiled step, which %s.", refusal)
-        self._resets, self._debt, self._graphs, self._current = False, 0, {}, None
+        self.log.info("Resets are left out of the compiled step, which %s.", refusal)
+        self._resets, self._misses, self._programs, self._current = False, 0, {}, None
         self._step.forget_code()
 
     def _count(self, steps: int, ends: int) -> None:
@@ -188,7 +166,7 @@ class FusedRollout:
 
     def _run(
         self,
-        current: _Current,
+        current: Current,
         loop: RolloutLoop,
         policy: Policy | None,
         carry: Carry,
@@ -205,117 +183,82 @@ class FusedRollout:
             if run.steps:
                 buffer.write_steps(times[steps], {key: rows for (_, key), rows in run.rows.items()}, self._copy)
             steps += run.steps
-            stopped = run.void or run.paused
-            if self._device.type != "cpu":  # There, the steps after a stop are launched in vain.
+            stopped = run.missed or run.paused
+            if self._device.type != "cpu":  # On a GPU, the steps after a stop are launched for nothing.
                 self._stride = max(run.steps, 1) if stopped else min(2 * self._stride, MAX_STEPS)
             if stopped or steps == len(times):
                 break
         self.steps += steps
-        self._debt, self._trace_debt = max(0, self._debt - steps) + 2 * run.void, max(0, self._trace_debt - steps)
-        self._eager_next = run.void
+        self._count_compiled(steps)
+        self._misses, self._eager_next = self._misses + 2 * run.missed, run.missed
         if not steps:
-            if self._debt > MAX_DEBT:
-                raise self._why_void(repeater.recurrence, loop, policy, carry, setting[0])
+            if self._misses > MAX_MISSES:  # Trace the step, to see which of its branches has turned.
+                with contextlib.suppress(Unsettled):
+                    now = self._step.trace(loop, policy, carry, setting[0], {})
+                    if other := other_branch(repeater.recurrence.branches, now.branches):
+                        raise other
+                raise NotCompilable("branches on a tensor's value, and not always the same way", "")
             return None
         ends = repeater.recurrence.commit(repeater.cells, sources, guard)
         ends |= moved({key: each for key, each in ends.items() if key[0] == "host"}, CPU)
         self._step.resume(loop, ends, steps)
         return Played(steps, ends[IDS].numpy().copy(), int(ends[EPISODES]), run.paused)
 
-    def _why_void(
-        self, recurrence: Recurrence, loop: RolloutLoop, policy: Policy | None, carry: Carry, resets: bool
-    ) -> NotCompilable:
-        with contextlib.suppress(Unsettled):
-            if other := other_branch(recurrence.branches, self._step.trace(loop, policy, carry, resets, {}).branches):
-                return other
-        return NotCompilable("branches on a tensor's value, and not always the same way", "")
-
     # Finding the graph.
 
     def _graph(
         self, loop: RolloutLoop, policy: Policy | None, carry: Carry, resets: bool, steps: int
-    ) -> _Current | None:
-        """Return the graph for the next step, or None if the eager step has to take it."""
+    ) -> Current | None:
+        """Return the graph for the next step, or None if that step has to be eager."""
         step, current = self._step, self._current
         step.refresh_roots(policy)
         setting = step.setting(carry, resets)
-        if current is None or setting != current.setting or not (current.guard.holds() and _refreshed(current.guard)):
-            guard = step.guard()
-            self._changed = (current and guard.difference(current.guard)) or self._changed
-            if (*setting, *guard.signature) not in self._graphs:
-                repeater = self._learn(loop, policy, carry, resets, steps)
-                if self._suspicion is not None:
+        if current is None or setting != current.setting or not _holds(current.guard):
+            if (graph := self._look_up(guard := step.guard(), setting)) is None:
+                if (graph := self._learn(loop, policy, carry, resets, steps, guard)) is None:
                     return None
-                guard = step.guard()
-                if len(self._graphs) >= MAX_GRAPHS:
-                    del self._graphs[next(iter(self._graphs))]
-                self._graphs[*setting, *guard.signature] = repeater
-            if (repeater := self._graphs[*setting, *guard.signature]) is None:
-                self._skip(step.blame("keeps changing {}, which is state on the Python side", self._changed))
+                self._keep(graph, guard := step.guard(), setting)
+            if isinstance(graph, NotCompilable):
+                self._miss(graph)
                 return None
-            self._current = current = _Current(repeater, guard, setting)
-            self._answers = repeater.recurrence.answers
-        if shared := step.shared(current.repeater.recurrence, carry, current.guard):
-            self._skip(shared)
+            self._current = current = Current(graph, guard, setting)
+            self._answers = graph.recurrence.answers
+        if shared := current.graph.recurrence.shared(carry, current.guard):
+            self._miss(shared)
             return None
         return current
 
-    def _skip(self, cause: NotCompilable) -> None:
-        self._debt += 2
-        if self._debt > MAX_DEBT:
+    def _miss(self, cause: NotCompilable) -> None:
+        self._misses += 2
+        if self._misses > MAX_MISSES:
             raise cause
 
     def _learn(
-        self, loop: RolloutLoop, policy: Policy | None, carry: Carry, resets: bool, steps: int
-    ) -> Repeater | None:
-        self._trace_debt += TRACE_COST
-        if self._trace_debt > MAX_TRACE_DEBT:
-            self._resets = False
-            raise self._step.blame("reads {}, which keeps changing; a tensor could change at no cost", self._changed)
+        self, loop: RolloutLoop, policy: Policy | None, carry: Carry, resets: bool, steps: int, guard: StateGuard
+    ) -> Repeater | NotCompilable | None:
+        """Trace the next step and compile it. Return a refusal if only this step is eager, or None after an error."""
+        try:
+            self._count_trace(guard)
+        except NotCompilable:
+            self._resets = False  # Leaving the resets out would not help.
+            raise
         try:
             recurrence = self._step.trace(loop, policy, carry, resets, self._forced)
         except Unsettled as unsettled:
-            if (error := unsettled.error) is not None:
-                _log.debug("Tracing failed", exc_info=error)
-                self._suspicion = NotCompilable(f"raises an error when it is traced: {_summary(error)}", "")
+            if unsettled.__cause__ is None:
+                return unsettled.with_traceback(None)
+            self.log.debug("Tracing failed", exc_info=True)
+            self._trace_error = unsettled
             return None
         self._forced = {}
+
+        def link() -> Repeater:
+            self._copy(torch.zeros(2, 1), torch.zeros(2, 1))  # The copy into the batch may need compiling too.
+            return Repeater(recurrence, self._library, steps)
+
         with without_timeout():
-            return self._build(recurrence, steps)
-
-    def _build(self, recurrence: Recurrence, steps: int) -> Repeater:
-        size = sum(len(part.nodes) for part in self._library.missing(recurrence.parts))
-        if size > MAX_NODES:
-            raise NotCompilable(TOO_LARGE, "")
-        if size and self._compiles >= MAX_COMPILES:
-            raise self._step.blame("reads {}, which keeps changing", self._changed)
-        try:
-            with plain_modes(self._device):
-                if size:
-                    self._compiles += 1
-                    level = logging.WARNING if self.backend is kernels.compiled else logging.DEBUG
-                    _log.log(
-                        level, "Compiling the collector's step: %d operations. Later runs load it from a cache.", size
-                    )
-                    self._library.build(recurrence.parts)
-                    self._copy(torch.zeros(2, 1), torch.zeros(2, 1))  # It may need compiling too.
-                return Repeater(recurrence, self._library, steps)
-        except NotCompilable:
-            raise
-        except Exception as error:
-            _log.debug("Compiling failed", exc_info=True)
-            raise NotCompilable(f"could not be compiled: {_summary(error)}", "") from error
+            return self._build(recurrence.parts, guard, link)
 
 
-def _refreshed(guard: StateGuard) -> bool:
-    """Take in the tensors that were rebound since the last run, and return whether they are of the same kinds."""
-    try:
-        guard.tensors = list(map(operator.getitem, guard.holders, guard.keys))
-        return list(map(describe, guard.tensors)) == guard.kinds
-    except (LookupError, AttributeError):
-        return False
-
-
-def _summary(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"
+def _holds(guard: StateGuard) -> bool:
+    return guard.holds() and guard.refresh() is not None and guard.is_intact()

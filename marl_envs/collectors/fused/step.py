@@ -11,7 +11,7 @@ import torch
 from tensordict.nn import interaction_type
 from torch import Tensor
 
-from marl_envs.collectors.dry_run import undisturbed
+from marl_envs import rng
 from marl_envs.envs.buffer import BatchBuffer
 from marl_envs.envs.flat_specs import FlatSpecs
 from marl_envs.envs.hook_stepper import HookStepper
@@ -22,35 +22,29 @@ from marl_envs.envs.run_state import RunState
 from marl_envs.envs.stepper import Carry, Stepper
 from marl_envs.episodes.rules import touched_envs
 from marl_envs.leaves import Leaves, cloned
+from marl_envs.objects.code import Reach
+from marl_envs.objects.places import Path, kind_of
+from marl_envs.objects.snapshot import Snapshot
 from marl_envs.saving import plain_copy
-from marl_envs.tracing.engine import module_of
+from marl_envs.tracing.graphs import GraphCache
 from marl_envs.tracing.guard import StateGuard, describe
-from marl_envs.tracing.paths import Path, show
-from marl_envs.tracing.program import shared_with
 from marl_envs.tracing.recurrence import Recurrence
-from marl_envs.tracing.refusal import NotCompilable
+from marl_envs.tracing.refusal import NotCompilable, module_at, summary
 from marl_envs.tracing.scope import Scope
 from marl_envs.tracing.support import EnvSupport
 from marl_envs.tracing.trace import StepTrace, profiled, trace_step, unobserved
 from marl_envs.tracing.undo import writes_undone
+from marl_envs.tracing.writeback import SHARED, shared_with
 from marl_envs.transforms.context import Context
 from marl_envs.transforms.stepper import TransformStepper
 
 IDS, EPISODES = ("host", "collector", "ids"), ("host", "collector", "episodes")
 _PAUSE = ("pause",)
-_MAX_TRACES = 5  # in a row, of a step that keeps running new code or changing Python's state
-_SHARED = "writes in place to {}, which shares its memory with another tensor"
+_MAX_TRACES = 5  # How often in a row a step that keeps running new code is traced.
 
 
-class Unsettled(Exception):
-    """This one step changes something on the Python side, or raises `error`. An eager step has to take it."""
-
-    def __init__(self, error: Exception | None = None) -> None:
-        self.error = error
-
-
-class _NewCode(Exception):
-    """The step has run code that none before it had, so that its guard may have missed something."""
+class Unsettled(NotCompilable):
+    """This one step has to be eager, because it sets a Python value or raises an error when it is traced."""
 
 
 class _Row(BatchBuffer):
@@ -76,7 +70,7 @@ class FusedStep:
         self.stepper, self._layers = stepper, stepper.layers()[::-1]
         env = self._layers[0].env
         self.support: EnvSupport = env._trace_support() if hasattr(type(env), "_trace_support") else EnvSupport(env)
-        core = (Stepper, RolloutLoop, FlatSpecs, RunState, Context)
+        core = (Stepper, RolloutLoop, FlatSpecs, RunState, Context, GraphCache)
         engine = self.support.engine
         self.scope = Scope(dataclasses.replace(engine, constants=(*engine.constants, *core), rebuilds_tuples=True))
         self._policy_code: dict[CodeType, dict[str, Any]] = {}
@@ -100,7 +94,7 @@ class FusedStep:
         one_for_each_env = isinstance(self._layers[0].run.reset_options, list)
         return 0 if one_for_each_env else self.support.prepare_resets(steps, episodes)
 
-    # What the graph takes for granted.
+    # What the graph assumes.
 
     def refresh_roots(self, policy: Policy | None) -> None:
         """Point the guards' root at what is in use now. A list is kept if it holds the same objects as before."""
@@ -125,17 +119,6 @@ class FusedStep:
         modes = [resets, interaction_type(), torch.get_default_dtype(), autocast]
         return [*modes, *carry, *((each.shape, each.dtype) for each in carry.values())]
 
-    def blame(self, what: str, path: Path | None) -> NotCompilable:
-        path = path or ("", "the state of the env or the policy")
-        spelt = show(path[1:] or path).replace("env[0]", "env").replace("._modules", "").replace("._buffers", "")
-        return NotCompilable(what.format(spelt), self.scope.line_of(*path[: int(path[0] == "env") : -1]))
-
-    def shared(self, recurrence: Recurrence, carry: Carry, guard: StateGuard) -> NotCompilable | None:
-        """Return the refusal for a tensor that is written in place and shares its memory, if there is one."""
-        source = recurrence.overlap([*carry.values(), *guard.tensors])
-        paths = [*(("", "the TensorDict that it is given") for _ in carry), *guard.tensor_paths]
-        return None if source is None else self.blame(_SHARED, paths[source])
-
     @contextlib.contextmanager
     def reading_code(self, loop: RolloutLoop) -> Iterator[None]:
         """Note the code that the policy runs in an eager step, so that its state is known before a trial changes it."""
@@ -143,10 +126,10 @@ class FusedStep:
 
         def note(frame: FrameType, event: str, _: Any) -> None:
             nonlocal imports
-            module = module_of(frame.f_globals)
+            module = module_at(frame)
             if frame.f_code.co_name == "_find_and_load":
                 imports += (event == "call") - (event == "return")
-            elif not imports and (self.scope.engine.is_user_code(module) or ".nn." in module):
+            elif not imports and (self.scope.engine.is_user_code(module) or "nn" in module.split(".")):
                 self._policy_code[frame.f_code] = frame.f_globals
 
         def call(td: Any) -> Any:
@@ -193,66 +176,51 @@ class FusedStep:
     def trace(
         self, loop: RolloutLoop, policy: Policy | None, carry: Carry, resets: bool, answers: Mapping[str, bool]
     ) -> Recurrence:
-        """Record the next step, with or without its reset, and leave no trace of it. Raises if it has no graph."""
+        """Record the next step, with or without its reset, and take it back. Raises if it has no graph."""
         for attempt in range(_MAX_TRACES):
-            self._refuse_hidden_state(self.guard())
-            with contextlib.suppress(_NewCode), self._rehearsal(policy):
+            self.guard().require_watchable()
+            with self._rehearsal():
                 seen = self._trace(loop, policy, carry, resets, answers)
-                if seen.new_code and attempt < _MAX_TRACES - 1:
-                    raise _NewCode
+                if seen.new_code and attempt < _MAX_TRACES - 1:  # Its guard may have missed what that code reads.
+                    continue
                 if (changed := self._change(seen)) is None:
-                    return self._recurrence(seen)
+                    return Recurrence(seen, [key for key in seen.results if key[0] == "row"], _PAUSE)
+                once = seen.after.blame("keeps changing {}, which is state on the Python side", changed)
                 for _ in range(2):  # A flag that is set once does no harm, unlike a counter.
                     following = {key: each for key, each in seen.results.items() if key[0] in ("host", "device")}
                     seen = self._trace(loop, policy, following, resets, answers)
                     if (changed := self._change(seen)) is None:
-                        raise Unsettled
-                raise self.blame("changes {}, which is state on the Python side", changed)
+                        raise Unsettled(once.what, once.line)
+                raise seen.after.blame("changes {}, which is state on the Python side", changed)
         raise AssertionError
 
-    def _refuse_hidden_state(self, guard: StateGuard) -> None:
-        for path, why in guard.opaque[:1]:
-            raise self.blame(f"uses {{}}, {why}", path)
-
     def _change(self, seen: StepTrace) -> Path | None:
-        self._refuse_hidden_state(seen.after)
         for key, given in seen.actions.items():
             if key not in seen.results or describe(seen.results[key])[:3] != describe(given)[:3]:
-                return "", f"the shape or dtype of {key[-1]!r}"
+                return (f"the shape or dtype of {key[-1]!r}",)
         if any(key[2] == "memory" and key not in seen.actions for key in seen.results if key[0] == "device"):
-            return "", "the keys of the policy's memory"
+            return ("the keys of the policy's memory",)
         return seen.after.difference(seen.before)
 
-    def _recurrence(self, seen: StepTrace) -> Recurrence:
-        recurrence = Recurrence(seen, [key for key in seen.results if key[0] == "row"], _PAUSE)
-        ends = {key: seen.results[key] for key in seen.actions}
-        for carry, guard in ((dict(seen.actions), seen.before), (ends, seen.after)):
-            if shared := self.shared(recurrence, carry, guard):
-                raise shared
-        for i in seen.after.pinned.intersection(recurrence.rebound):
-            raise self.blame(
-                "replaces {}, which is in a tuple or a class, or needs gradients", seen.after.tensor_paths[i]
-            )
-        return recurrence
-
     @contextlib.contextmanager
-    def _rehearsal(self, policy: Policy | None) -> Iterator[None]:
+    def _rehearsal(self) -> Iterator[None]:
         """On exit, put back the env, the transforms, the policy and the generators."""
-        inner = self._layers[0]
-        generators = [each for layer in self._layers for each in (layer.env.rng, layer.run.action_rng)]
-        with contextlib.ExitStack() as stack:
-            for generator in generators:
-                stack.callback(generator.set_state, generator.get_state())
-            stack.enter_context(undisturbed(policy))
-            stack.enter_context(self.support.rehearsal(self.scope))
-            stack.enter_context(_without_dynamo())
-            # Until its code has run, it is not known what the step reads.
-            stack.callback(StateGuard(self._roots, self.scope, everything=True).snapshot())
-            stack.callback(self.guard().snapshot())
-            stack.enter_context(writes_undone())
-            if not self.support.is_known:
-                stack.enter_context(_reloaded_on_error(inner.env))
-            yield
+        constants = self.scope.engine.constants
+
+        def is_state(_: Path, value: Any) -> bool:  # Of the tensors, only those that the step writes are copied.
+            return kind_of(value) != "tensor" and not issubclass(type(value), constants)
+
+        # The guard knows only the code that has run, so the search adds all that the other code may reach.
+        roots = self._roots | {"rng": [(layer.env.rng, layer.run.action_rng) for layer in self._layers]}
+        reach = Reach(roots, self.scope.attributes, enter=lambda path, place: is_state(path, place.get()))
+        before = Snapshot(self.guard().places | {("", *path): at for path, at in reach.places.items()}, is_state)
+        reloaded = contextlib.nullcontext() if self.support.is_known else _reloaded_on_error(self._layers[0].env)
+        with rng.forked(), self.support.rehearsal(self.scope), _without_dynamo():
+            try:
+                with writes_undone(), reloaded:
+                    yield
+            finally:
+                before.restore()
 
     def _trace(
         self, loop: RolloutLoop, policy: Policy | None, carry: Carry, resets: bool, answers: Mapping[str, bool]
@@ -267,16 +235,16 @@ class FusedStep:
                     stack.enter_context(loop.traced(own, policy))
                 return self._step(loop, given[IDS], given[EPISODES], resets)
 
-        specs = self.stepper.specs
-        options: Any = {"batch": specs.batch_size.numel(), "device": specs.device, "answers": answers}
+        envs, device = self.stepper.specs.batch_size.numel(), self.stepper.specs.device
         try:
-            seen = trace_step(step, carry, self._roots, self.scope, all_work=True, **options)
+            seen = trace_step(step, carry, self._roots, self.scope, envs, device, all_work=True, answers=answers)
         except NotCompilable:
             raise
         except Exception as error:
-            raise Unsettled(error) from error
+            raise Unsettled(f"raises an error when it is traced: {summary(error)}", "") from error
         if seen.recorder.refusal:
             raise seen.recorder.refusal
+        seen.after.require_watchable()
         return seen
 
     def _step(self, loop: RolloutLoop, ids: Tensor, episodes: Tensor, resets: bool) -> dict[Any, Tensor]:
@@ -297,7 +265,7 @@ class FusedStep:
 
     @contextlib.contextmanager
     def _only_if(self, ended: Tensor) -> Iterator[None]:
-        """Make a reset change the user's tensors only if something has `ended`, as no eager step resets otherwise."""
+        """Make a reset change the user's tensors only if something has `ended`, as in an eager step."""
         users = [stage.transform for stage in self._stages if not stage.flat]
         roots = {"env": [] if self.support.is_known else self.support.roots(), "transforms": users}
         if not any(roots.values()):
@@ -315,7 +283,7 @@ class FusedStep:
             after = StateGuard(roots, self.scope)
             written = [i for i, tensor in enumerate(after.tensors) if recorder.was_written(tensor)]
             if (shared := shared_with(after.tensors, written, range(len(after.tensors)))) is not None:
-                raise self.blame(_SHARED, after.tensor_paths[shared])
+                raise after.blame(SHARED, after.tensor_paths[shared])
         for i, (path, new) in enumerate(zip(after.tensor_paths, after.tensors, strict=True)):
             tensor, old = olds.get(path, (new, None))
             if old is None or describe(old) != describe(new):
@@ -340,7 +308,7 @@ def _without_dynamo() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def _reloaded_on_error(env: Any) -> Iterator[None]:
-    """Restore `env` by its own hooks after a trial that gave no graph, as no guard may have seen all its state."""
+    """Restore `env` through its own hooks after a refused trial, because it may have state that no snapshot sees."""
     try:
         saved = plain_copy(env._state_dict(), "_state_dict()")
     except (TypeError, NotImplementedError) as error:
