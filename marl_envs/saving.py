@@ -1,4 +1,4 @@
-"""The envelope around saved state: its format version, and what it was saved from."""
+"""Wraps saved state with its format version and a description of the object that it was saved from."""
 
 import contextlib
 import zlib
@@ -50,7 +50,7 @@ def readable(sealed: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def load_or_roll_back(load: Callable[[State], None], state: State, save: Callable[[], State]) -> None:
-    """Load `state`; if that fails, put back what was there."""
+    """Load `state`. If that fails, restore the previous state and raise the error."""
     try:
         previous = plain_copy(save(), "state")
     except RuntimeError:  # What cannot be saved, such as an env that has failed, may still be loaded over.

@@ -11,6 +11,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 from marl_envs.objects.code import follow, value_at
 from marl_envs.objects.places import show
 
@@ -55,6 +57,35 @@ def specs_changed_since(sealed: Mapping[str, Any], source: Mapping[str, str]) ->
     if any("'action_mask'" in name and form != saved.get(name) for name, form in source.items()):
         changed |= {name for name in (*source, *saved) if "'action_mask'" in name or "'observation'" in name}
     return changed
+
+
+def current_observation(stepper: Any, saved: State) -> State:
+    """Return the `saved` observation of a `Stepper` whose simulators have been loaded, with the keys of today's specs.
+
+    The keys that `specs_changed_since` allows to differ are read from the simulators instead.
+    """
+    specs = stepper.specs.current
+    kept = {
+        key: value
+        for key, value in saved.items()
+        if key in specs and ("action_mask" not in key or specs[key].shape == value.shape)
+    }
+    return kept if kept.keys() >= specs.keys() - stepper.specs.info.keys() else _observed_inside(stepper) | kept
+
+
+def _observed_inside(stepper: Any) -> State:
+    """Return the observations in a `RowEnv`'s arrays, or those of the envs inside a wrapper or a runner."""
+    specs = stepper.specs
+    keys = specs.observations.keys() - specs.info.keys()
+    if getattr(stepper, "attached", False):
+        rows = {key: torch.tensor(stepper.env.outputs[key], device="cpu") for key in keys}
+        for key in specs.action_masks.values():
+            if (acting := rows.get(specs.masks.get(specs.level_of[key]))) is not None:
+                rows[key][~acting] = True
+        return rows
+    inner = stepper.map_inner(lambda each: each.state.current or _observed_inside(each))
+    stacked = {key: torch.stack([each[key] for each in inner]) for key in keys if inner and key in inner[0]}
+    return {key: value[0] for key, value in stacked.items()} if len(stepper.layers()) > 1 else stacked
 
 
 def name_watched_weights(weights: State, declared: Iterable[str]) -> State:

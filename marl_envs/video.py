@@ -19,7 +19,7 @@ from marl_envs.collectors.borrowing import evaluating
 from marl_envs.collectors.policies import placed
 from marl_envs.counts import checked_count
 from marl_envs.envs import EnvBase
-from marl_envs.envs.frames import MOST_TILES
+from marl_envs.envs.frames import shown_envs
 from marl_envs.envs.loop import RolloutLoop
 from marl_envs.envs.policy import Policy
 from marl_envs.leaves import resolve_device
@@ -46,7 +46,7 @@ def record(
     """Play `policy` (None plays at random) in new episodes, and write a GIF or an MP4. Return the number of pictures.
 
     Each episode is shown from its first state to its final one. If recording fails, what was at `path` stays.
-    As with `evaluate`, running statistics stand still, and `env` and the generators are put back as they were.
+    As with `evaluate`, running statistics are not updated, and `env` and the generators are restored afterwards.
 
     Args:
         policy: any callable from TensorDict to TensorDict, or a dict with one for each group.
@@ -92,11 +92,8 @@ def _pictures(
 ) -> Iterator[np.ndarray]:
     env = loop.stepper.env
     yield env.render(index)
-    places = torch.arange(env.batch_size.numel())
-    if isinstance(index, tuple):
-        places = places.reshape(env.batch_size)
-    shown = places[slice(MOST_TILES) if index is None else index]
-    finished = torch.zeros_like(shown)
+    shown = shown_envs(env.batch_size, index)
+    finished = torch.zeros(len(shown), dtype=torch.int64, device="cpu")
     for step in range(1, max_steps + 1):
         loop.step(reset=False)
         yield env.render(index)
@@ -153,7 +150,7 @@ def _write_mp4(path: Path, pictures: Iterable[np.ndarray], fps: float) -> int:
         for picture in itertools.chain([first], padded):
             try:
                 ffmpeg.stdin.write(picture.tobytes())
-            except BrokenPipeError:  # It has failed, and says why below.
+            except BrokenPipeError:  # ffmpeg has failed, and its message is read below.
                 break
             count += 1
     finally:

@@ -125,10 +125,10 @@ def _borrowed(stepper: Stepper) -> Iterator[int]:
     stepper.require_open()
     try:
         snapshot = SavedEnv(stepper)
-        stepper.lend(True)
+        stepper.keep_for_evaluation(True)
     except (RuntimeError, ValueError) as error:
         with contextlib.suppress(Exception):
-            stepper.lend(False)
+            stepper.keep_for_evaluation(False)
         advice = "Evaluate in a second env, or pass a function that builds one."
         if any(other.layers()[-1] is stepper.layers()[-1] for other in steppers_in_play()):
             raise RuntimeError(
@@ -150,7 +150,7 @@ def _borrowed(stepper: Stepper) -> Iterator[int]:
             for layer in stepper.layers():
                 layer.fail()
             with contextlib.suppress(Exception):
-                stepper.lend(False)
+                stepper.keep_for_evaluation(False)
                 # Runs that share an evaluation seed must not go on to share their training episodes.
                 stepper.env.set_seed(next_seed(seed))
                 if settings:

@@ -54,7 +54,7 @@ def evaluate(
     A reward that a `RewardNorm` scales is reported as it was before that, so the training env gives the game's return.
 
     Args:
-        env: an env, which is put back as it was, even in mid-episode; or an id or a function to build one from.
+        env: an env, which is restored afterwards, even in mid-episode; or an id or a function to build one from.
         policy: any callable from TensorDict to TensorDict, or a dict with one for each group; None plays at random.
         episodes: by default 10, or one for each of `reset_options`.
         reset_options: a list with the reset options of each episode, or one dict for all, in place of the env's own.

@@ -95,7 +95,7 @@ class EnvBase(Declared, ABC):
         """Apply the actions, and return the observations, rewards and declared flags, as a TensorDict or a dict."""
 
     def _check_inputs(self, inputs: Leaves) -> None:
-        """Raise for inputs, by full key, that fit their specs but that the env cannot take. Nothing has stepped yet."""
+        """Raise if the env cannot take `inputs` (by full key) although they fit the specs. It runs before a step."""
 
     def _set_seed(self, seed: int) -> None:
         """Seed any generator other than `self.rng`."""
@@ -108,7 +108,7 @@ class EnvBase(Declared, ABC):
         """Release what the env holds."""
 
     def _state_dict(self) -> State:
-        """Return the env's own state, as tensors and plain values. `self.rng` and the flags are saved for it."""
+        """Return the env's own state, as tensors and plain values. The base class saves `self.rng` and the flags."""
         if self.batch_locked:
             raise NotImplementedError(
                 f"{type(self).__name__} cannot be saved exactly: it has no _state_dict and _load_state_dict hooks."
@@ -116,7 +116,7 @@ class EnvBase(Declared, ABC):
         return {}
 
     def _load_state_dict(self, state: State) -> None:
-        """Restore what `_state_dict` returned; each tensor comes on the device that it is on now."""
+        """Restore what `_state_dict` returned. Each tensor arrives on the device of the one that it replaces."""
         if self.batch_locked or state:
             raise NotImplementedError(f"{type(self).__name__} cannot be loaded: it has no _load_state_dict hook.")
 
@@ -129,7 +129,7 @@ class EnvBase(Declared, ABC):
     def reset(self, td: TensorDictBase | None = None, *, seed: int | None = None, **options: Any) -> TensorDict:
         """Restart what the `_reset` masks in `td` ask for, or everything if it has none, and return the observations.
 
-        With masks, keys of `td` that the env does not know count as policy memory: they come back zeroed under them.
+        In a masked reset, keys of `td` that the env does not know are policy memory, and are zeroed under the masks.
         `options` hold for this reset alone, on top of those of `set_reset_options`.
         """
         if isinstance(options.get("tensordict"), TensorDictBase):
@@ -177,7 +177,7 @@ class EnvBase(Declared, ABC):
         Args:
             policy: a callable from TensorDict to TensorDict, or a dict with one for each group.
             callback: called after each step with the env and that step's transition.
-            auto_reset: whether to reset first; if False, play goes on from `tensordict`.
+            auto_reset: whether to reset first; if False, play continues from `tensordict`.
             break_when_any_done: whether to stop when a root is done; if False, what ends is reset.
             auto_cast_to_device: whether to move the policy's input to the device of its parameters.
         """
@@ -189,7 +189,7 @@ class EnvBase(Declared, ABC):
         if auto_reset:
             given |= flatten(self.reset(tensordict))
         elif ("done",) in after and self.batch_locked:
-            raise ValueError("This TensorDict is a step that was already taken. Go on from step_mdp(tensordict).")
+            raise ValueError("This TensorDict is a step that was already taken. Pass step_mdp(tensordict) instead.")
         loop = RolloutLoop(stepper, policy, given, nodes, _device_of(policy) if auto_cast_to_device else None)
         return roll_out(loop, max_steps, callback and partial(callback, self), break_when_any_done)
 
@@ -233,16 +233,16 @@ class EnvBase(Declared, ABC):
         return render_batch(self._render, self.batch_size, index)
 
     def state_dict(self, *, exact: bool = True) -> State:
-        """Return all that is needed to go on bit for bit, in a form that `torch.load` opens by default.
+        """Return all that is needed to resume bit for bit, in a form that `torch.load` opens by default.
 
-        With `exact=False`, which any env allows, return only what outlives the episodes.
+        With `exact=False`, which works for any env, return only statistics and settings, without the open episodes.
         """
         return checkpoint.saved(self.__stepper, exact)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, exact: bool = True
     ) -> None:
-        """Go on from a `state_dict()`. State from another env or a newer release is refused, and nothing changes.
+        """Resume from a `state_dict()`. State from another env or a newer release is refused, and nothing changes.
 
         With `exact=False`, take only the transforms' statistics and settings, the reset options and what `set_attr`
         set, from a batch of any size or a list of states. The env then needs a reset, and plays new episodes.
@@ -282,9 +282,9 @@ class EnvBase(Declared, ABC):
 
 
 class Wrapper(EnvBase):
-    """An env that shows `base_env` with other specs. Attributes are read through it.
+    """An env that presents `base_env` with other specs, and forwards the attributes that it lacks to `base_env`.
 
-    It is here because `EnvBase.to` returns one.
+    It is defined in this module because `EnvBase.to` returns one.
     """
 
     _reset = _step = no_hook

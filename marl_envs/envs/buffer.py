@@ -31,15 +31,15 @@ class _Column(NamedTuple):
 
 
 class BatchBuffer:
-    """One batch in the making: for each key, a tensor `[*B, T, ...]` that no other batch shares.
+    """Stores the batch that is being collected: for each key, a tensor `[*B, T, ...]` that no other batch shares.
 
-    The env's keys are written on every step. Others, such as the policy's, are zeros where they are not.
+    The env's keys are written on every step. Other keys, such as the policy's, are zero on steps that lack them.
     """
 
     def __init__(self, specs: FlatSpecs, length: int, device: torch.device, what: str | None = None) -> None:
         self.batch_size, self.length, self.device = specs.batch_size, length, device
         self.forms: dict[Key, Form] = {}
-        """The form of each key in one step."""
+        """The shape and dtype of each key in one step."""
         self.warns_of_new_keys = False
         self._what = what or f"A batch of {length * self.batch_size.numel():,} frames"
         self._recycler = Recycler()
@@ -47,7 +47,7 @@ class BatchBuffer:
         self._columns: tuple[dict[Key, _Column], dict[Key, _Column]] = ({}, {})
         self._with_gradients: dict[Key, dict[int, Tensor]] = {}
         self._untouched_from = [0, 0]
-        """For each side, the first step that has not been written."""
+        """The first step that has not been written: for the current keys, and for the keys under "next"."""
         self._specs = specs
         self.expect(specs.transition_forms)
         self._always_written = {key for key, form in self.forms.items() if form.dtype is not torch.bool}
@@ -64,7 +64,7 @@ class BatchBuffer:
             self.begin()
 
     def follow(self, specs: FlatSpecs) -> None:
-        """Make room for the info that the env's `specs` have gained."""
+        """Add storage for the info keys that the env's `specs` have gained, and widen dtypes to match them."""
         if specs is self._specs:
             return
         self._specs = specs
@@ -76,7 +76,7 @@ class BatchBuffer:
         self.expect(forms)
 
     def begin(self) -> None:
-        """Make room for each expected key that has none yet."""
+        """Allocate storage for each expected key that has none yet."""
         ndim = len(self.batch_size)
         for key, (shape, dtype) in self.forms.items():
             if key not in self._stored:
@@ -89,7 +89,7 @@ class BatchBuffer:
                     self._store(key, torch.from_numpy(np.zeros(size, numpy_dtype(dtype))))
 
     def write_now(self, time: int, now: Leaves, any_flags: bool = True) -> None:
-        """Store what was acted on at `time`, with the policy's outputs. A step that failed may be written again.
+        """Store the observation and the policy's outputs at `time`. A step that failed may be written again.
 
         `any_flags=False` promises that no flag is set, which saves looking at them.
         """
@@ -119,7 +119,7 @@ class BatchBuffer:
         self.span(key, start, start + values.shape[-1]).copy_(moved({key: torch.from_numpy(values)}, self.device)[key])
 
     def finish(self) -> Leaves:
-        """Hand over the batch."""
+        """Return the batch, and start a new one in new storage."""
         stored, ndim = self._stored, len(self.batch_size)
         for key, steps in self._with_gradients.items():
             stored[key] = torch.stack([steps.get(time, row) for time, row in enumerate(stored[key].unbind(ndim))], ndim)
@@ -186,7 +186,7 @@ class BatchBuffer:
 
 
 def policy_forms(written: Leaves) -> dict[Key, Form]:
-    """Return the keys that a policy's outputs need: its memory is stored on both sides of a step."""
+    """Return the shapes and dtypes to store for a policy's outputs. Its memory is stored now and under "next"."""
     return forms_of({key[1:]: value for key, value in written.items() if key[0] == "next"} | written)
 
 

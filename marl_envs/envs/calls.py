@@ -9,14 +9,14 @@ from marl_envs.envs.checks import check_form
 from marl_envs.envs.completion import current_or_zeros
 from marl_envs.envs.mdp import fitted_nodes, forget, require_fit, same_value
 from marl_envs.envs.stepper import Stepper
-from marl_envs.envs.transition import carried_memory, screen, take_step
+from marl_envs.envs.transition import carried_memory, check_results, take_step
 from marl_envs.episodes.levels import name_entry
 from marl_envs.episodes.masks import read_masks
 from marl_envs.episodes.rules import touched_envs
 from marl_envs.leaves import Leaves, Nodes, cloned, flatten, nest, public_key, split_next
 
 _STEPS_BETWEEN_MERGES = 32
-"""A loop of the caller's own has no batches, so the copies in a runner merge their statistics this often."""
+"""When the user calls `step` in a loop, the copies in a runner merge their running statistics this often."""
 
 
 def read(stepper: Stepper, td: TensorDictBase | None, nodes: Nodes | None, stepping: bool) -> Leaves:
@@ -46,8 +46,8 @@ def reset(stepper: Stepper, td: TensorDictBase | None, seed: int | None, options
     specs, state = stepper.specs, stepper.state
     masks = read_masks(specs.levels, state.flags, given)
     touched = touched_envs(specs.levels, masks)
-    if (unborn := touched & ~masks[()] & ~state.started).any():
-        raise RuntimeError(f"Cannot respawn in {name_entry(unborn, len(specs.batch_size))}: it was never reset.")
+    if (unstarted := touched & ~masks[()] & ~state.started).any():
+        raise RuntimeError(f"Cannot respawn in {name_entry(unstarted, len(specs.batch_size))}: it was never reset.")
     inputs = {key: value for key, value in given.items() if key[-1] != "_reset"}
     extra = {key: value for key, value in inputs.items() if key in specs.inputs and key not in specs.actions}
     for key, value in inputs.items():
@@ -61,7 +61,7 @@ def reset(stepper: Stepper, td: TensorDictBase | None, seed: int | None, options
     if touched.any():
         current = stepper.reset(masks, inputs, options)
         if stepper.state.unstarted is None:
-            screen(stepper, current)
+            check_results(stepper, current)
             stepper.raise_pending()
     else:
         current = current_or_zeros(specs, state)
@@ -83,7 +83,7 @@ def step(stepper: Stepper, td: TensorDictBase, reset: bool) -> TensorDict:
     stepper.raise_pending()
     if stepper.run.steps % _STEPS_BETWEEN_MERGES == 0:
         stepper.share_statistics()
-    if transition.voided:
+    if transition.has_lost_steps:
         td.update(nest(cloned(transition.now), nodes, specs.device))
     if stale := [key for key in now if key[-1] == "_reset"]:
         td.exclude(*stale, inplace=True)
@@ -99,6 +99,6 @@ def _require_current(stepper: Stepper, given: Leaves) -> None:
     for key in specs.observations:
         if key in given and key in current and key not in specs.inputs and not same_value(current[key], given[key]):
             raise ValueError(
-                f"{public_key(key)!r} is not the current one, and a {type(stepper.env).__name__} steps only from "
-                "there, even if the env inside has batch_locked=False. Step that env directly."
+                f"{public_key(key)!r} is not the current one. A {type(stepper.env).__name__} steps only from its "
+                "current state, even if the env inside has batch_locked=False. Step that env directly."
             )

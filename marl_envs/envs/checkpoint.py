@@ -1,4 +1,4 @@
-"""Saving and loading an env: exactly, or only what outlives its episodes."""
+"""Saves and loads an env, either exactly or with only its statistics and settings."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ INEXACT = "load_state_dict(state, exact=False) keeps the statistics and settings
 
 
 def saved(stepper: Stepper, exact: bool) -> State:
-    """Return the state of an env in its envelope."""
+    """Return the state of an env, with its format version and a description of the env."""
     stepper.require_open()
     if exact:
         return seal(stepper.describe(), stepper.save())
@@ -25,7 +25,7 @@ def saved(stepper: Stepper, exact: bool) -> State:
 
 
 def opened(stepper: Stepper, sealed: Sealed) -> State:
-    """Return the state in `sealed`, if this env can go on from it exactly."""
+    """Return the state in `sealed`, or raise if this env cannot resume from it exactly."""
     sealed, source = readable(sealed), stepper.describe()
     skipped = {"device type", *upgrade.specs_changed_since(sealed, source)}
     if "ledger" not in sealed["state"]:
@@ -37,20 +37,20 @@ def opened(stepper: Stepper, sealed: Sealed) -> State:
 
 
 def load_exactly(stepper: Stepper, sealed: Sealed) -> None:
-    """Go on from `sealed`, or change nothing."""
+    """Resume from `sealed`. If that fails, the env is left as it was."""
     stepper.require_open()
     state, marks = opened(stepper, sealed), _marks(stepper)
     try:
         load_or_roll_back(stepper.load, state, stepper.save)
     except Exception as error:
-        if stepper.state.unstarted is None:  # It has been put back, which must not count as a step by someone else.
+        if stepper.state.unstarted is None:  # The old state was restored, so a collector can continue in the env.
             _set_marks(stepper, marks)
         error.add_note(INEXACT)
         raise
 
 
 def load_inexactly(stepper: Stepper, sealed: Sealed | Sequence[Sealed]) -> None:
-    """Take the statistics and settings of one saved env or several, and start on a stream that they have not played."""
+    """Load the statistics and settings of one or more saved envs, and reseed so that no episode is replayed."""
     stepper.require_open()
     states = [unseal({}, each, lambda _: False) for each in ([sealed] if isinstance(sealed, Mapping) else sealed)]
     own = stepper.save_settings()
@@ -67,8 +67,8 @@ def load_inexactly(stepper: Stepper, sealed: Sealed | Sequence[Sealed]) -> None:
 def dealt_options(saved: list[State], own: list[State]) -> list[Options] | None:
     """Return the reset options of each of the `own` envs, if the `saved` envs did not all have the same.
 
-    Env `i` takes those of saved env `i`, however either side is split among runners and workers. Another number of envs
-    keeps its own list if it has one, and otherwise goes round the saved one.
+    Env `i` takes those of saved env `i`, however either side is split among runners and workers. A batch of another
+    size keeps its own list if it has one, and otherwise cycles through the saved list.
     """
     try:
         theirs, ours = _options_of_each(saved), _options_of_each(own)
@@ -108,7 +108,7 @@ class _Mark(NamedTuple):
 
 
 class SavedEnv:
-    """An env as it is now, to be put back so that a collector with open episodes in it sees no change."""
+    """A copy of an env's state. After `restore`, a collector with open episodes in the env sees no change."""
 
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, self._marks = stepper, _marks(stepper)

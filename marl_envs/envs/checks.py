@@ -19,15 +19,15 @@ from marl_envs.transfer import moved
 
 
 class Check(NamedTuple):
-    """Elements that must all be False, and the error for when one is not."""
+    """A mask of faults that must be all False, and a function that builds the error if it is not."""
 
     faults: Tensor
     error: Callable[[Tensor], Exception]
-    spoils_episodes: bool = True
+    needs_reset: bool = True
 
 
 class PendingChecks:
-    """Checks on tensors of a device, or of a traced step, which are read together, as each read is a wait."""
+    """Checks on the tensors of a GPU or of a traced step. They are read together, as each read needs a sync."""
 
     def __init__(self) -> None:
         self.checks: list[Check] = []
@@ -36,9 +36,10 @@ class PendingChecks:
         self.checks.append(check)
 
     def first_failed(self) -> Check | None:
-        """Read and forget all checks, and return the first that has failed."""
+        """Evaluate and clear all checks, and return the first that has failed."""
         checks, self.checks = self.checks, []
-        for device in {check.faults.device for check in checks}:  # A wrapper shares these with its env elsewhere.
+        # `env.to(device)` puts checks of two devices in one list.
+        for device in {check.faults.device for check in checks}:
             if torch.stack([check.faults.any() for check in checks if check.faults.device == device]).any():
                 return next(check for check in checks if check.faults.any())
         return None
@@ -76,7 +77,7 @@ def declared_inputs(specs: FlatSpecs, given: Leaves, current: Leaves, check: boo
 
 
 def checked_actions(specs: FlatSpecs, state: EpisodeState, inputs: Leaves, pending: PendingChecks) -> Leaves:
-    """Check the values of the actions of agents that act. Bad ones of the others are replaced, so no hook trips."""
+    """Check the actions of the agents that act. An invalid action of any other agent is replaced by a valid one."""
     inputs = dict(inputs)
     for key, spec in specs.actions.items():
         value, clipped = inputs[key], key in specs.tree.clipped
@@ -88,13 +89,13 @@ def checked_actions(specs: FlatSpecs, state: EpisodeState, inputs: Leaves, pendi
             state.acting[specs.masks[level.key]][..., None] if level.key in specs.masks else ~state.flags[level.done]
         )
         refused = where(as_tensor(acting, value.device), bad, bad.new_zeros(()))
-        pending.add(Check(refused, partial(_action_error, specs, key, value), spoils_episodes=False))
+        pending.add(Check(refused, partial(_action_error, specs, key, value), needs_reset=False))
         inputs[key] = torch.where(bad, spec.blank(), value)
     return inputs
 
 
 def checked_outputs(specs: FlatSpecs, outputs: Leaves, required: Table, source: str, check: bool) -> Leaves:
-    """Return the leaves that a hook returned, as their specs have them. They may still share the hook's memory."""
+    """Check a hook's outputs, and cast them to their specs. The results may still share the hook's memory."""
     if not required.keys() <= outputs.keys():
         missing = [public_key(key) for key in required if key not in outputs]
         raise KeyError(f"{source} did not return {missing}, which its specs declare. It returned {_names(outputs)}.")
@@ -129,7 +130,8 @@ def check_for_nan(specs: FlatSpecs, leaves: Leaves, on_host: bool, pending: Pend
             continue
         if on_host and value.is_cpu and value.dtype is not torch.bfloat16:
             array = to_host(value)
-            if not math.isnan(array.item(array.argmin())):  # Which finds a NaN first, and starts faster than `min`.
+            # `argmin` picks a NaN if there is one, and has less overhead than `min`.
+            if not math.isnan(array.item(array.argmin())):
                 continue
         pending.add(Check(value.isnan(), partial(_nan_error, specs, key)))
 
@@ -145,8 +147,13 @@ def check_action_masks(specs: FlatSpecs, state: EpisodeState, pending: PendingCh
         pending.add(Check(faults, partial(_empty_mask_error, specs, key)))
 
 
+def fits_exactly(value: object, spec: Leaf) -> bool:
+    """Say whether `value` is a tensor with the spec's shape and dtype."""
+    return isinstance(value, Tensor) and value.dtype == spec.dtype and value.shape == spec.shape
+
+
 def _plainly_valid(value: Tensor, spec: Leaf, clipped: bool) -> bool:
-    """Pass the usual case with two reductions. A NaN fails, as it compares False."""
+    """Check the minimum and maximum of `value`, which settles the usual case quickly. A NaN gives False."""
     interval = (-math.inf, math.inf) if clipped else spec.interval()
     if interval is None or not value.numel() or value.dtype == torch.bfloat16:
         return False
@@ -178,7 +185,7 @@ def _action_error(specs: FlatSpecs, key: Key, value: Tensor, refused: Tensor) ->
 
 def _nan_error(specs: FlatSpecs, key: Key, faults: Tensor) -> Exception:
     return ValueError(
-        f"{public_key(key)!r} is NaN in {_place(specs, key, faults)}. Mend the env, or replace it in a Transform. "
+        f"{public_key(key)!r} is NaN in {_place(specs, key, faults)}. Fix the env, or replace it in a Transform. "
         "run_type_checks=False lets it through."
     )
 

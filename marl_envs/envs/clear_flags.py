@@ -1,4 +1,4 @@
-"""The flags of a step on which none is set. Making them anew, or copying them, would be a tenth of a small step."""
+"""Reusable all-False flags. Allocating or copying them on every step would cost a tenth of a small step."""
 
 import itertools
 from typing import Any
@@ -25,7 +25,7 @@ class ClearFlags:
         if not self._tensors or write_count(self._whole) or np.count_nonzero(self._memory):
             sizes = [flag.size for flag in self._like.values()]
             self._memory: np.ndarray = np.zeros(sum(sizes), bool)
-            with torch.inference_mode(False):  # Which keeps no count of writes. Views share their base's.
+            with torch.inference_mode(False):  # Inference tensors do not count writes. A view counts them on its base.
                 self._whole: torch.Tensor = torch.from_numpy(self._memory)
                 parts = zip(self._like.items(), itertools.accumulate(sizes), strict=True)
                 self._tensors = {key: self._whole[end - like.size : end].view(like.shape) for (key, like), end in parts}

@@ -53,13 +53,13 @@ def due_masks(specs: FlatSpecs, state: EpisodeState) -> Masks | None:
 
 
 def comebacks(specs: FlatSpecs, state: EpisodeState, signals: Flags) -> Masks | None:
-    """Return the effective masks of the entries that a step with these `signals` brought back, if it did any."""
+    """Return the effective masks of the agents that the game revived in this step, or None if there are none."""
     back = {key: signals[level.is_init] for key, level in specs.levels.items() if key and level.is_init in signals}
     return rules.effective_masks(specs.levels, back, state.flags) if any(map(may_be_set, back.values())) else None
 
 
 def opening_flags(specs: FlatSpecs, state: EpisodeState, back: Masks | None) -> Flags | None:
-    """Return the flags that a step starts from, less those of the entries that came `back`; None if none is set."""
+    """Return the flags that a step starts from, cleared for the revived agents in `back`; None if none is set."""
     levels, flags = specs.levels, None
     if state.any_flags and any(may_be_set(state.flags[level.done]) for level in levels.values()):
         flags = rules.open_step(levels, state.flags)
@@ -82,7 +82,7 @@ def complete_step(specs: FlatSpecs, state: EpisodeState, leaves: Leaves, signals
 
 
 def add_ends(specs: FlatSpecs, outcome: Outcome, raised: Flags) -> Outcome:
-    """Add ends to a step that is complete, as a time limit from outside does."""
+    """Add the `raised` flags to a finished step, as a transform's time limit does."""
     state = outcome.state
     flags = rules.settle(specs.levels, state.flags_before, raised, state.flags)
     return publish(specs, state, outcome.leaves, state.acting, flags, state.flags_before)
@@ -101,7 +101,7 @@ def complete_reset(
 
     Args:
         whole: the keys of outputs that are right for the untouched envs too, and need no copy.
-        blame: names an env in an error.
+        blame: returns the name of the first marked env, for an error message.
     """
     for key, flag in signals.items():
         if key in specs.no_flags and key[-1] != "is_init" and is_set(ended := flag & masks[key[:-1]]):
@@ -125,12 +125,12 @@ def complete_reset(
 
 
 def after_starting(state: EpisodeState, masks: Masks) -> EpisodeState:
-    """Note that the envs under the root's mask have been reset."""
+    """Return `state` with the envs under the root's mask marked as started."""
     return state if state.unstarted is None else state.with_started(state.started | masks[()])
 
 
 def adopt(specs: FlatSpecs, state: EpisodeState, leaves: Leaves, reset: Masks | None = None) -> Outcome:
-    """Take over the `leaves` of a step, or of a `reset`, that the envs inside a runner have completed."""
+    """Build a runner's state from the finished `leaves` of its copies, after a step or a `reset`."""
     signals = read_signals(specs, state, leaves)
     any_flags = any(may_be_set(signals[key]) for key in specs.no_flags)
     flags = {key: signals[key].copy() for key in specs.no_flags} if any_flags else specs.no_flags
@@ -154,7 +154,7 @@ def publish(
     before: Flags,
     any_flags: bool = True,
 ) -> Outcome:
-    """Return `leaves` with `flags` and the masks that follow from them. `written` holds any that the env wrote."""
+    """Add `flags` and the agents' masks to `leaves`, and build the new state. `written` has the env's own masks."""
     acting: Flags = {}
     for group, key in specs.masks.items():
         if any_flags:
@@ -172,7 +172,7 @@ def publish(
     for key in specs.action_masks.values():
         if (mask := specs.masks.get(specs.level_of[key])) is not None and not surely_full(acting[mask]):
             level, legal = specs.levels[specs.level_of[key]], leaves[key]
-            leaves[key] = _open_where_idle(legal, leaves[mask], acting[mask])
+            leaves[key] = where(leaves[mask][..., None], legal, legal.new_ones(()))
             # A value is bootstrapped from a truncated agent's observation, so its legal actions still matter.
             if any_flags and may_be_set(flags[level.truncated]):
                 cut = leaves[level.truncated] & ~leaves[level.terminated]
@@ -189,12 +189,10 @@ def _with_a_legal_action(agents: Tensor, legal: Tensor, choices: list[slice] | N
     return agents
 
 
-# On the CPU these two go through NumPy, which takes a fraction of torch's time on small tensors.
-
-
 def _overlay(touched: Array, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
     """Return a function that lays the `touched` envs' rows of a new leaf over a copy of the old one."""
     mask = as_tensor(touched, device)
+    # On the CPU, copying rows with NumPy takes a fraction of the time of `torch.where`.
     rows = np.nonzero(touched[..., 0]) if type(touched) is np.ndarray and device == CPU else None
 
     def overlay(old: Tensor, new: Tensor) -> Tensor:
@@ -205,12 +203,3 @@ def _overlay(touched: Array, device: torch.device) -> Callable[[Tensor, Tensor],
         return torch.from_numpy(merged)
 
     return overlay
-
-
-def _open_where_idle(legal: Tensor, mask: Tensor, acting: Array) -> Tensor:
-    """Return an action mask that is all True for agents that do not act."""
-    if not (legal.is_cpu and type(acting) is np.ndarray):
-        return where(mask[..., None], legal, legal.new_ones(()))
-    opened = legal.numpy().copy()
-    opened[~acting] = True
-    return torch.from_numpy(opened)

@@ -17,14 +17,15 @@ from marl_envs.episodes.levels import Level, name_entry
 from marl_envs.leaves import Key, Leaves, cloned, flatten, nest, public_key, split_next, to_host, where
 
 _LEAD_INS = (1, 4)
-"""How many steps to play before a trial reset. One of them may fall on an episode's start, and show nothing."""
+"""The steps to play before a trial reset. There are two, as a reset at an episode's start would change nothing."""
 
 
 def check_env_specs(env: EnvBase, *, steps: int = 30, seed: int = 0) -> None:
     """Play `env` at random, and raise an `AssertionError` that lists each fault found.
 
     It reports outputs that miss their spec, hooks that change their input, a seed that does not repeat, and a masked
-    reset that disturbs other envs or ignores a nested mask. Reset the env afterwards; it has its last seed again.
+    reset that disturbs other envs or ignores a nested mask. The env gets its last seed back, and needs a reset
+    afterwards.
 
     >>> import marl_envs as me
     >>> check_env_specs(me.make("pettingzoo:mpe/simple_spread", num_envs=2), steps=5)
@@ -94,7 +95,7 @@ def _faults(env: EnvBase, steps: int, seed: int) -> Iterator[str]:
                 "A transform clears its own in restart."
             )
             return  # The trials below compare runs.
-    # Where the number of draws depends on the other envs, a reset moves the stream within a step, and that is no leak.
+    # If an env's number of draws depends on the other envs, a reset shifts their random numbers, which is not a fault.
     if specs.batch_size.numel() > 1 and not getattr(env, "draws_depend_on_other_envs", False):
         yield from _leaks(env, specs, seed)
     for level in specs.levels.values():
@@ -135,7 +136,7 @@ def _trial(env: EnvBase, specs: FlatSpecs, seed: int, lead_in: int, level: Level
         mask = torch.zeros(level.shape, dtype=torch.bool, device=specs.device)
         mask.view(-1)[0] = True
         td = env.reset(td.update(nest({(*level.key, "_reset"): mask}, specs.nodes, specs.device)))
-    env.set_seed(seed + 2)  # A reset may draw from the batch's one stream, and that is no leak.
+    env.set_seed(seed + 2)  # Reseed, because a reset may rightly draw from the batch's shared generator.
     seen = [cloned(flatten(td))]
     for _ in range(steps):
         step, td = env.step_and_maybe_reset(env.rand_action(td))
@@ -169,7 +170,7 @@ def _nested_mask_faults(env: EnvBase, specs: FlatSpecs, level: Level, seed: int)
     for lead_in in _LEAD_INS:
         calm, nested, whole = (_trial(env, specs, seed, lead_in, at, steps=8) for at in (None, level, specs.root))
         if not _differing(calm[0], whole[0], observed):
-            continue  # Nothing shows that could be restarted.
+            continue  # Even a full reset changes no observation here.
         entries = (
             [{key: run[0][key].flatten(0, len(level.shape) - 2) for key in observed} for run in (calm, nested, whole)]
             if len(level.shape) > ndim + 1

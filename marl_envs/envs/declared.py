@@ -1,4 +1,4 @@
-"""An env's specs as its author sets them, and the way from an env to its stepper."""
+"""Holds an env's specs while its author sets them, and builds the env's stepper from them on first use."""
 
 import functools
 from collections import Counter
@@ -50,7 +50,7 @@ def declarations_of(env: "Declared") -> "Declarations":
 
 
 class Declarations:
-    """All that the core keeps on an env, under one name, so that an author's attributes cannot clash with it."""
+    """The library's own state on an env. It is one attribute, so that an author's names cannot clash with it."""
 
     def __init__(self, device: torch.device) -> None:
         self.specs: dict[str, Any] = {}
@@ -61,10 +61,10 @@ class Declarations:
         self.stepper_type: Callable[..., Stepper] = HookStepper
         self.stepper: Stepper | None = None
         self._mirrored: list[Key] = []
-        """The actions that `input_spec` shows."""
+        """The action keys that have been copied into `input_spec`."""
 
     def get(self, name: str) -> Composite:
-        """Return one spec: the author's own, completed, until the env is in use."""
+        """Return one spec. Until the env is in use, this is the object that the author may still edit in place."""
         if self.stepper is not None:
             flat = self.stepper.own_specs
             return flat.input_spec.lock_() if name == "input_spec" else getattr(flat.tree, name)
@@ -167,7 +167,7 @@ class Declared:
 
     @property
     def specs(self) -> EnvSpecs:
-        """All the specs, with the batch size, device and group map, as a value that belongs to the caller."""
+        """A copy of all the specs, with the batch size, device and group map."""
         return self.__marl_envs__.assembled()
 
     @property

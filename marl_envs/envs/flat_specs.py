@@ -56,7 +56,7 @@ class FlatSpecs:
             for key, mask in self.action_masks.items()
             if (spans := _choices(self.actions[key], self.observations[mask]))
         }
-        """For each mask of discrete choices, the parts of its last axis of which each must allow something."""
+        """For each discrete action's mask, the slices of its last axis that must each contain a legal choice."""
         self.info: Table = {key: spec for key, spec in self.observations.items() if self.name_of(key) == "info"}
         self.never_nan = [
             key
@@ -79,7 +79,7 @@ class FlatSpecs:
         return sum(shape.numel() * dtype.itemsize for shape, dtype in self.transition_forms.values())
 
     def passed_on(self, given: Leaves) -> Leaves:
-        """Return what a runner or wrapper hands to the envs inside it: not its own outputs, unless they are inputs."""
+        """Return the keys that a runner or wrapper passes to the envs inside it: all but its own outputs."""
         return {key: value for key, value in given.items() if key in self.inputs or key not in self.results}
 
     def carried_inputs(self, inputs: Leaves, results: Leaves) -> Leaves:
@@ -96,19 +96,19 @@ class FlatSpecs:
 
     def refuse_stray_action_masks(self) -> None:
         """Refuse an `action_mask` that fits no action, as random play would then take illegal ones."""
-        way_out = "To keep it as a plain observation, give it another name."
+        advice = "To keep it as a plain observation, give it another name."
         used, acting = set(self.action_masks.values()), {self.level_of[key] for key in self.actions}
         for key in self.observations:
             if self.name_of(key) == "action_mask" and key not in used and self.level_of[key] in acting:
                 raise ValueError(
                     f"{public_key(key)!r} is the mask of none of the actions {[*map(public_key, self.actions)]}. "
-                    f"A mask has its action's key, with 'action_mask' for 'action'. {way_out}"
+                    f"A mask has its action's key, with 'action_mask' for 'action'. {advice}"
                 )
         for key, mask in self.action_masks.items():
             try:
                 self.actions[key].rand_legal(self.observations[mask].zero(), generator=torch.Generator(self.device))
             except ValueError as error:
-                raise ValueError(f"{public_key(mask)!r} does not fit its action. {error} {way_out}") from None
+                raise ValueError(f"{public_key(mask)!r} does not fit its action. {error} {advice}") from None
 
     def _refuse_clashes(self) -> None:
         for key in self.inputs | self.results:

@@ -45,7 +45,7 @@ class HookStepper(Stepper):
                 if batch_size == own.batch_size
                 else FlatSpecs(own.tree[(0,) * len(own.batch_size)].expand(batch_size))
             )
-            self.specs = self.home = specs
+            self.specs = self.compute_specs = specs
             self.state = completion.initial_state(specs)
 
     def take_state(self, given: Leaves, stepping: bool) -> None:
@@ -78,7 +78,7 @@ class HookStepper(Stepper):
     def _call(self, hook: str, given: Leaves, options: Options) -> Leaves:
         env = self.env
         call, source = getattr(env, hook), f"{type(env).__name__}.{hook}"
-        if vars(type(env)).get("_flat"):  # As on a bundled transform: its hooks take and return plain leaves.
+        if vars(type(env)).get("_flat"):  # This class's hooks take and return flat dicts.
             outputs = call(given, **options)
         else:
             td = nest(given, self.specs.nodes, self.specs.device)

@@ -1,6 +1,6 @@
 """Info that a game shows only after it was built: a new key, or a value that needs a wider dtype.
 
-It is the one part of an env's specs that can grow during a run. Where a key was absent it reads 0.
+Info is the only part of an env's specs that can grow during a run. A key is 0 on the steps that lack it.
 """
 
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ def wider_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
 
 
 def info_forms(specs: EnvSpecs, leaves: Mapping[Key, object]) -> dict[Key, Form]:
-    """Return the forms of those of `leaves`, tensors or specs, that are info."""
+    """Return the shapes and dtypes of the info keys among `leaves`, which are tensors or specs."""
     return forms_of({key: leaf for key, leaf in leaves.items() if "info" in key and specs.is_info(key)})
 
 

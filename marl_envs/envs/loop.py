@@ -9,17 +9,16 @@ import torch
 from tensordict import TensorDictBase
 
 from marl_envs.envs.buffer import BatchBuffer
-from marl_envs.envs.checks import declared_inputs
+from marl_envs.envs.checks import declared_inputs, fits_exactly
 from marl_envs.envs.clear_flags import ClearFlags
 from marl_envs.envs.mdp import fitted_nodes, require_fit, same_value
 from marl_envs.envs.policy import Act, Policy, by_group, call_policy, declared_outputs, is_by_group, random_inputs_of
 from marl_envs.envs.run_state import Options, masks_by_options
 from marl_envs.envs.stepper import Carry, Stepper
-from marl_envs.envs.transition import Transition, carried_memory, screen, take_step
+from marl_envs.envs.transition import Transition, carried_memory, check_results, take_step
 from marl_envs.episodes.arrays import Masks
 from marl_envs.leaves import CPU, Key, Leaves, Nodes, cloned, flatten, nest, split_next, to_host, with_next
 from marl_envs.private_api import write_count
-from marl_envs.specs import Leaf
 from marl_envs.transfer import moved
 
 Call = Callable[[Policy, TensorDictBase], TensorDictBase]
@@ -29,13 +28,13 @@ class PolicyOutput(NamedTuple):
     """What one call of a policy gave."""
 
     now: Leaves
-    """Its input, with its outputs."""
+    """The policy's input, together with its outputs."""
     memory: Leaves
-    """What it wrote under "next"."""
+    """What the policy wrote under "next"."""
 
 
 class RolloutLoop:
-    """Plays on from an env's current observation, one step at a time, and keeps the policy's memory.
+    """Plays a policy from an env's current observation, one step at a time, and keeps the policy's memory.
 
     Args:
         start: leaves from the caller. Those that the env does not know stay in the policy's input.
@@ -78,14 +77,14 @@ class RolloutLoop:
         self.memory: Leaves = {key: self._carried.get(key, value).clone() for key, value in self._blank.items()}
 
     def use(self, policy: Policy | None, through: Call = call_policy) -> None:
-        """Play on with `policy`, or refuse it."""
+        """Switch to `policy`, or raise if it does not fit the env."""
         self._random_keys, self._checked_shape = random_inputs_of(policy, self.stepper.specs), list[Any]()
         self._by_group: Any = policy if is_by_group(policy) else None
         self.policy: Act | None = None if policy is None else partial(through, policy)
 
     @property
     def stepped_elsewhere(self) -> bool:
-        """Whether someone else has stepped or reset the env."""
+        """Whether other code has stepped or reset the env since this loop last did."""
         return self.stepper.state.version != self._seen.version
 
     def act(self, random: bool = False) -> PolicyOutput:
@@ -94,7 +93,7 @@ class RolloutLoop:
         if random or self.policy is None:
             now = self._carried | self.memory | stepper.state.current | self._start
             return PolicyOutput(now | self._drawn(now), {})
-        random_keys = self._by_group is not None and self._left_to_chance()
+        random_keys = self._by_group is not None and self._random_input_keys()
         output = self._ask_policy(given := self._carried | stepper.state.current | self._start)
         if random_keys:
             drawn = self._drawn(given)
@@ -109,20 +108,20 @@ class RolloutLoop:
         """Take a step, and store it in `buffer` at `time`."""
         output, specs = self._decide(random), self.stepper.specs
         # A bad action gets the env's own error, which says more than the buffer's.
-        if not all(_fits(output.now.get(key), spec) for key, spec in specs.inputs.items()):
+        if not all(fits_exactly(output.now.get(key), spec) for key, spec in specs.inputs.items()):
             inputs = declared_inputs(specs, output.now, {}, self.stepper.env.run_type_checks)
             output = output._replace(now=output.now | inputs)
         buffer.follow(specs)
         buffer.write_now(time, output.now, self.stepper.state.any_flags)  # Before the step overwrites the observation.
         transition = self._advance(output, reset)
         buffer.follow(self.stepper.specs)
-        if transition.voided:
+        if transition.has_lost_steps:
             buffer.write_now(time, transition.now)
         buffer.write_next(time, transition.results, self.stepper.state.any_flags)  # A restart sets `is_init`.
         return transition
 
     def restart(self, options: Sequence[Options] | None = None) -> None:
-        """Reset what has ended, if the last step did not. `options` has those of each env, for this reset alone."""
+        """Reset what has ended, if the last step did not. `options` holds each env's options for this reset only."""
         if self.stepped_elsewhere:
             self._rejoin()
         stepper, last = self.stepper, self._last
@@ -140,13 +139,13 @@ class RolloutLoop:
         self.memory, self._start = carried_memory(stepper, self.memory), {}
 
     def truncate(self, results: Leaves) -> Leaves:
-        """End each episode that outlived the last step, which did not reset. Return that step's new `results`."""
+        """Truncate every episode that the last step left open, and return that step's updated `results`."""
         results = self.stepper.truncate(results)
         self._note_state()
         return results
 
     def remember(self, memory: Leaves) -> None:
-        """Note the keys of the policy's memory, which are zeros from now on wherever it did not write them."""
+        """Register the keys of the policy's memory. From now on, each is zero on a step where it is not written."""
         for key in memory.keys() - self._blank.keys():
             self._blank[key] = torch.zeros_like(memory[key])
             self.memory.setdefault(key, torch.zeros_like(memory[key]))
@@ -161,7 +160,7 @@ class RolloutLoop:
         sent = moved(given, self.policy_device)
         writes = {key: write_count(value) for key, value in sent.items()}
         now, memory = self._call_policy(sent)
-        # What the policy has left alone need not come back, and the rest comes in one transfer.
+        # Only what the policy changed is copied back to the env's device, in one transfer.
         unchanged = {key: given[key] for key in sent if now[key] is sent[key] and write_count(sent[key]) == writes[key]}
         return PolicyOutput(moved(now | unchanged, stepper.specs.device), memory)
 
@@ -191,7 +190,7 @@ class RolloutLoop:
 
     @contextlib.contextmanager
     def traced(self, carry: Carry, policy: Policy | None) -> Iterator[None]:
-        """Play `policy` from `carry`, in steppers that are being traced. On exit all is as it was."""
+        """Play `policy` from `carry` while the steppers are being traced, and restore this loop on exit."""
         kept = dict(vars(self))
         self.use(policy)
         self._blank = {key: torch.zeros_like(value) for key, value in self._blank.items()}
@@ -202,17 +201,17 @@ class RolloutLoop:
             vars(self).update(kept)
 
     def resume(self, carry: Carry) -> None:
-        """Go on from a `carry`, and from the state that the steppers are in now."""
+        """Continue from the tensors in `carry` and from the steppers' current state."""
         self.memory = {key: value for (_, kind, key), value in carry.items() if kind == "memory"}
         inputs = {key: value for (_, kind, key), value in carry.items() if kind == "input"}
-        self._last = Transition({}, {}, inputs, voided=False)
+        self._last = Transition({}, {}, inputs, has_lost_steps=False)
         self._note_state()
 
     def _decide(self, random: bool) -> PolicyOutput:
         output = self.act(random)
         if not self._presumed:
             return output
-        # Act again if a caller's key that was zeroed as memory has proved to be a constant.
+        # `restart` zeroed the caller's keys, taking them for memory. If one is a constant, act again with its value.
         presumed, self._presumed = self._presumed, []
         zeroed = {key: self.memory.pop(key) for key in presumed}
         constants = [key for key in presumed if key not in output.memory and same_value(output.now[key], zeroed[key])]
@@ -223,7 +222,7 @@ class RolloutLoop:
 
     def _advance(self, output: PolicyOutput, reset: bool) -> Transition:
         transition = take_step(self.stepper, output.now, reset)
-        self._last = Transition({}, transition.results, transition.inputs, voided=False)
+        self._last = Transition({}, transition.results, transition.inputs, has_lost_steps=False)
         self._note_state()
         self._start = {}
         if not (output.memory or self._blank):
@@ -253,7 +252,7 @@ class RolloutLoop:
         self._seen, self._steps_seen = self.stepper.state, self.stepper.run.steps
 
     def _rejoin(self) -> None:
-        """Go on after a policy or callback has used the env, if play can."""
+        """Continue after a policy or callback has used the env. Raise if it left the env in another state."""
         stepper, seen = self.stepper, self._seen
         if not stepper.env.batch_locked:
             stepper.use_batch(self.nodes[()])
@@ -261,8 +260,8 @@ class RolloutLoop:
             same_value(value, stepper.state.current[key]) for key, value in seen.current.items()
         ):
             raise RuntimeError(
-                "The policy or callback stepped or reset the env that it is playing in, so the episodes cannot go on. "
-                "Give it an env of its own, or put this one back with load_state_dict()."
+                "The policy or callback stepped or reset the env that it is playing in, which ends its episodes. "
+                "Give it an env of its own, or restore this one with load_state_dict()."
             )
         stepper.state = seen
 
@@ -281,12 +280,12 @@ class RolloutLoop:
     def _drawn(self, now: Leaves) -> Leaves:
         if self.stepper.traits.has_own_rand_action:
             raise TypeError(
-                "The env overrides rand_action(), which random play would go round. Pass that method as the "
+                "The env overrides rand_action(), which random play would bypass. Pass that method as the "
                 "policy, or give the env an action_mask."
             )
         return self.stepper.random_inputs(now)
 
-    def _left_to_chance(self) -> list[Key]:
+    def _random_input_keys(self) -> list[Key]:
         """Return the inputs of the groups whose policy is None. The caller may change the dict at any time."""
         policies = self._by_group
         if (shape := [(group, each is None) for group, each in policies.items()]) != self._checked_shape:
@@ -301,14 +300,10 @@ def reset_each(stepper: Stepper, masks: Masks, inputs: Leaves, options: Sequence
     else:
         for own, own_masks in masks_by_options(stepper.specs.levels, masks, options):
             stepper.reset(own_masks, inputs, own)
-    screen(stepper, stepper.state.current)
+    check_results(stepper, stepper.state.current)
 
 
 def _copy_on_host(value: torch.Tensor) -> torch.Tensor:
-    """Copy through NumPy if possible. It is faster, and glibc cannot reuse torch's large blocks, so the heap grows."""
+    """Copy through NumPy if possible. With `clone` the heap grows, as glibc cannot reuse its large blocks."""
     plain = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad and value.dtype != torch.bfloat16
     return torch.from_numpy(to_host(value).copy()) if plain else value.clone()
-
-
-def _fits(value: object, spec: Leaf) -> bool:
-    return isinstance(value, torch.Tensor) and value.dtype == spec.dtype and value.shape == spec.shape

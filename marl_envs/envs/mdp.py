@@ -22,7 +22,7 @@ from marl_envs.leaves import (
 def step_mdp(tensordict: TensorDictBase) -> TensorDict:
     """Return the next step's input: a copy of a transition with `"next"` moved to the root, less actions and rewards.
 
-    It knows them by name: they are, or are under, `"action"` and `"reward"`.
+    Actions and rewards are recognised by name: they are the keys at or under `"action"` and `"reward"`.
 
     >>> import torch
     >>> step = TensorDict({"observation": 0, "action": 1, "next": {"observation": 5, "reward": torch.ones(1)}})
@@ -52,7 +52,7 @@ def forget(specs: FlatSpecs, memory: Leaves, masks: Masks) -> Leaves:
 
 
 def require_fit(key: Key, value: object, nodes: Nodes) -> None:
-    """Refuse a key from outside the env whose value does not have the batch size of the node that it is under."""
+    """Raise unless a key that the env does not declare is a tensor with the batch size of its parent node."""
     shape, node = getattr(value, "shape", None), owner(key, nodes)
     if not hasattr(value, "stride") or shape is None:
         raise TypeError(f"{public_key(key)!r} must be a tensor, got {type(value).__name__}.")
@@ -61,9 +61,9 @@ def require_fit(key: Key, value: object, nodes: Nodes) -> None:
 
 
 def fitted_nodes(given: Nodes, specs: FlatSpecs) -> Nodes:
-    """Return the env's nodes, and those of a caller's that add an axis, on either side of a step and without "next".
+    """Return the batch sizes of the env's nodes, and of those nodes in `given` that add an axis to their parent's.
 
-    The others take their parent's batch size.
+    A node under "next" is listed without that prefix. A node that is not listed has its parent's batch size.
     """
     nodes = dict(specs.nodes)
     for key, size in given.items():

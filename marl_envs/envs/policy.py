@@ -24,7 +24,7 @@ def is_by_group(policy: object) -> bool:
 
 
 def by_group(policy: Policy | None) -> dict[Key, Act | None]:
-    """Return each of the policies in `policy` by the full key of what it plays, which is the root if there is one."""
+    """Return the policies in `policy` by the full key of their group. A single policy has the root's key, `()`."""
     if not is_by_group(policy):
         return {(): cast("Act | None", policy)}
     return {as_key(group): each for group, each in cast("Mapping[Any, Act | None]", policy).items()}
@@ -40,7 +40,7 @@ def is_random(policy: Policy | None) -> bool:
 
 
 def require_callable(policy: Any) -> None:
-    """Refuse what can be no env's policy."""
+    """Raise unless `policy` is a callable, None, or a flat dict of those."""
     for group, each in by_group(policy).items():
         if each is not None and (not callable(each) or is_by_group(each)):
             whose = f"The policy of {public_key(group)!r}" if group else "A policy"
@@ -73,7 +73,7 @@ def random_inputs_of(policy: Policy | None, specs: FlatSpecs) -> list[Key]:
 
 
 def call_policy(policy: Policy, td: TensorDictBase) -> TensorDictBase:
-    """Return what `policy` makes of `td`. Of a dict of policies, that holds only the groups that were played."""
+    """Return the output of `policy` for `td`. For a dict of policies, it holds only the groups that have a policy."""
     if not is_by_group(policy):
         return _called(cast(Act, policy), td)
     written: Leaves = {}
@@ -89,13 +89,13 @@ def call_policy(policy: Policy, td: TensorDictBase) -> TensorDictBase:
 
 
 def declared_outputs(policy: Act, group: Key, specs: FlatSpecs, nodes: Nodes, device: torch.device) -> Leaves | None:
-    """Return zeros for all but the actions that the policy of `group` writes, if its `spec` covers its `out_keys`."""
+    """Return zeros for the policy's outputs other than actions, or None if its `spec` lacks any of its `out_keys`."""
     spec: Any = getattr(policy, "spec", None)
     out_keys = getattr(policy, "out_keys", None)
     if out_keys is None or not hasattr(spec, "items"):
         return None
     leaves = {full_key(group, as_key(key)): leaf for key, leaf in spec.items(True, True) if leaf is not None}
-    # A spec may leave out the batch, or the agents too. Its actions show that, where equal sizes would hide it.
+    # A policy's spec may omit the batch axes, or the agent axis too. Its action specs show which axes are missing.
     lacking = [
         own.shape[: max(own.ndim - len(leaves[key].shape), len(specs.batch_size))]
         for key, own in specs.actions.items()

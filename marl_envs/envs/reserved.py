@@ -1,4 +1,4 @@
-"""Keeping a subclass from silently replacing a name that the core depends on, or one that it would go round."""
+"""Refuses a subclass that hides a name which the library needs, or overrides a method which the library bypasses."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -8,13 +8,13 @@ _SETTINGS = frozenset(
     | {"observation_spec", "action_spec", "reward_spec", "done_spec", "input_spec"}
 )
 STEPPING = ("reset", "step", "step_and_maybe_reset")
-"""The public calls that rollouts, runners, transforms and collectors do not go through."""
+"""The public methods that rollouts, runners, transforms and collectors bypass."""
 SAVING = ("state_dict", "load_state_dict")
-"""Those that runners and transforms do not go through either."""
+"""The methods for saving, which runners and transforms bypass."""
 
 
 def no_hook(env: object, tensordict: object) -> NoReturn:
-    """Stand for `_reset` and `_step` in an env that steps in another way."""
+    """The placeholder for `_reset` and `_step` in an env class that does not use these hooks."""
     raise TypeError(f"{type(env).__name__} has no _reset or _step hook. Call reset() or step().")
 
 
@@ -41,14 +41,14 @@ def is_overridden(env: object, name: str) -> bool:
 
 
 def refuse_overrides(env: object, names: Iterable[str]) -> None:
-    """Refuse an env that overrides one of these public calls, on behalf of a caller that would go round it."""
+    """Raise if `env` overrides one of these public methods, because the caller is about to bypass it."""
     for name in names:
         if is_overridden(env, name):
             hooks = (
                 "_state_dict and _load_state_dict hooks" if name in SAVING else "_reset and _step hooks, or a Transform"
             )
             raise TypeError(
-                f"{type(env).__name__} overrides {name}(), which this call would go round, as rollouts, runners, "
+                f"{type(env).__name__} overrides {name}(), which this call would bypass, as rollouts, runners, "
                 f"transforms and collectors do. Put the change in the {hooks}."
             )
 
@@ -58,7 +58,7 @@ def _is_ours(cls: type) -> bool:
 
 
 class SetOnce:
-    """An attribute that the constructor sets. With no `__get__`, reading it costs no call."""
+    """An attribute that cannot change once it is set. It defines no `__get__`, so that reading it costs no call."""
 
     def __init__(self, normalise: Callable[[Any], Any]) -> None:
         self.normalise = normalise

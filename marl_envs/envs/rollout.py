@@ -48,18 +48,18 @@ def _play(loop: RolloutLoop, buffer: BatchBuffer, time: int, callback: Callable[
     """Store one step, and say whether it ended an episode."""
     loop.restart()
     stepper = loop.stepper
-    lent = {key: stepper.state.current[key].clone() for key in stepper.borrowed} if callback is not None else {}
+    copied = {key: stepper.state.current[key].clone() for key in stepper.reused_keys} if callback is not None else {}
     transition = loop.record(buffer, time, reset=False)
     ended = bool(stepper.state.flags["done",].any())
     if callback is not None:
-        step = {key: torch.zeros_like(value) for key, value in loop.memory.items()} | transition.now | lent
+        step = {key: torch.zeros_like(value) for key, value in loop.memory.items()} | transition.now | copied
         step |= {("next", *key): value for key, value in transition.results.items()}
         callback(nest(cloned(step), loop.nodes, None).to(stepper.specs.device))
     return ended
 
 
 def _joined(pieces: list[Leaves], steps: int, stepper: Stepper, what: str) -> Leaves:
-    """Return the first `steps` of `pieces` end to end, with zeros where one lacks a key. It empties them as it goes."""
+    """Concatenate the first `steps` of `pieces`, with zeros for missing keys. `pieces` is emptied to save memory."""
     time = len(stepper.specs.batch_size)
     lengths = [piece["done",].shape[time] for piece in pieces]
     if lengths == [steps]:

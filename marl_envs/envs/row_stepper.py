@@ -21,7 +21,7 @@ from marl_envs.transfer import moved
 Arrays = dict[Key, np.ndarray]
 
 _LARGE = 2**20
-"""An observation of this many bytes is lent rather than copied."""
+"""An observation of this many bytes is returned without a copy, so the next step overwrites it."""
 
 
 class RowStepper(Stepper):
@@ -60,9 +60,6 @@ class RowStepper(Stepper):
             if rows[key].shape == saved["rows"][key].shape:
                 rows[key][...] = saved["rows"][key].numpy()
 
-    def _showing(self) -> Leaves:
-        return self._own_rows().showing(self.specs)
-
     def _outputs(self) -> Arrays:
         if not self.attached:
             self._own_rows()
@@ -73,8 +70,8 @@ class RowStepper(Stepper):
         if self._rows is None:
             if self.attached:
                 raise RuntimeError("This env is a copy in a runner: step and reset the runner instead.")
-            self._rows = rows = Rows([self], self.home)
-            self.borrowed = rows.borrowed if self.home is self.specs else frozenset()
+            self._rows = rows = Rows([self], self.compute_specs)
+            self.reused_keys = rows.reused_keys if self.compute_specs is self.specs else frozenset()
         return self._rows
 
 
@@ -104,9 +101,9 @@ class Rows:
         self._returning = [self._outputs[key] for key in returning]
         self._signals = {key: self._outputs[key] for key in specs.signals if key in self._outputs}
         data = {key: array for key, array in self._outputs.items() if key not in self._signals}
-        self.borrowed = frozenset(key for key in plain_observations(specs) if shared or data[key].nbytes >= _LARGE)
-        self._lent = {key: torch.from_numpy(data[key]) for key in self.borrowed}
-        self._copied = {key: array for key, array in data.items() if key not in self.borrowed}
+        self.reused_keys = frozenset(key for key in plain_observations(specs) if shared or data[key].nbytes >= _LARGE)
+        self._uncopied = {key: torch.from_numpy(data[key]) for key in self.reused_keys}
+        self._copied = {key: array for key, array in data.items() if key not in self.reused_keys}
         for index, stepper in enumerate(steppers):
             stepper.attach(self._row(self._inputs, index), self._row(self._outputs, index))
 
@@ -119,31 +116,23 @@ class Rows:
         for progress[0], env in enumerate(self._envs, self._first):
             env._step_row()
         leaves = self._leaves(owner)
-        return completion.complete_step(owner.home, owner.state, leaves, self._signals)
+        return completion.complete_step(owner.compute_specs, owner.state, leaves, self._signals)
 
     def reset(self, owner: Stepper, masks: Masks, inputs: Leaves, options: Mapping[str, Any]) -> Outcome:
         """Reset the envs that have a mask set, and complete the reset of the batch."""
         self._write_inputs(inputs)
         for key, array in self._outputs.items():
-            array[masks[key[:-1]] if key in owner.home.no_flags else masks[()][..., 0]] = 0
-        for index in np.flatnonzero(touched_envs(owner.home.levels, masks)).tolist():
+            array[masks[key[:-1]] if key in owner.compute_specs.no_flags else masks[()][..., 0]] = 0
+        for index in np.flatnonzero(touched_envs(owner.compute_specs.levels, masks)).tolist():
             self.progress[0] = self._first + index
             self._steppers[index].reset_row(self._row(masks, index), options)
         leaves = self._leaves(owner)
-        specs, state = owner.home, owner.state
+        specs, state = owner.compute_specs, owner.state
         # The arrays still hold the other envs' observations, but not the info that they gave late.
         if specs is not owner.specs and state.current:
             state = state._replace(current=moved({key: state.current[key] for key in specs.info}, CPU))
         whole = leaves.keys() - specs.info.keys()
         return completion.complete_reset(specs, state, masks, leaves, self._signals, whole, self._blame)
-
-    def showing(self, specs: FlatSpecs) -> Leaves:
-        masks = [key for key in specs.action_masks.values() if key in self._outputs]
-        shown = {key: self._outputs[key].copy() for key in (*plain_observations(specs), *masks)}
-        for key in masks:
-            if (acting := self._outputs.get(specs.masks.get(specs.level_of[key], ()))) is not None:
-                shown[key][~acting] = True
-        return {key: torch.from_numpy(array) for key, array in shown.items()}
 
     def _write_inputs(self, inputs: Leaves) -> None:
         for key, array in self._inputs.items():
@@ -152,9 +141,9 @@ class Rows:
 
     def _leaves(self, owner: Stepper) -> Leaves:
         """Return the observations and rewards, with the late info of this call."""
-        leaves = self._lent | {key: torch.from_numpy(array.copy()) for key, array in self._copied.items()}
+        leaves = self._uncopied | {key: torch.from_numpy(array.copy()) for key, array in self._copied.items()}
         if not any(self._late):
-            return with_all_info(owner.home, leaves) if owner.home.info else leaves
+            return with_all_info(owner.compute_specs, leaves) if owner.compute_specs.info else leaves
         late = [
             (index, key, torch.from_numpy(np.array(own[key]))) for index, own in enumerate(self._late) for key in own
         ]
@@ -164,13 +153,13 @@ class Rows:
             if not owner.specs.tree.is_info(key):
                 raise KeyError(f"late_outputs holds {key!r}, but only a key under a level's 'info' can come late.")
             owner.add_info({key: Form(owner.specs.batch_size + value.shape, value.dtype)})
-        leaves = with_all_info(owner.home, leaves)
+        leaves = with_all_info(owner.compute_specs, leaves)
         for index, key, value in late:
             leaves[key][index if self._batched else ...] = value
         return leaves
 
     def _blame(self, marked: Array, batch_ndim: int) -> str:
-        """Name the first marked env by its place in the whole batch. The rules run once, after the last one's call."""
+        """Name the first marked env by its index in the whole batch, and write that index to `progress`."""
         if not self._batched:
             return name_entry(marked, batch_ndim)
         self.progress[0] = self._first + first_index(marked)[0]
@@ -181,7 +170,7 @@ class Rows:
 
 
 def plain_observations(specs: FlatSpecs) -> list[Key]:
-    """Return the keys of the observations that reach the caller just as a row has them."""
+    """Return the observation keys that reach the caller exactly as the env wrote them."""
     completed = {*specs.all_acting, *specs.action_masks.values(), *specs.inputs, *specs.info}
     return [key for key in specs.observations if key not in completed]
 

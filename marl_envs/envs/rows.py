@@ -16,8 +16,8 @@ class RowEnv(EnvBase):
     """An unbatched env that reads and writes NumPy arrays in place, at a fraction of the cost of TensorDict hooks.
 
     `inputs` holds the actions and other declared inputs. `outputs` holds the observations, rewards and declared flags,
-    and each level's `is_init`, which a step may set for an entry that the game brought back. Both go by full tuple
-    key, in the specs' shapes. In a runner they are rows of the batch's arrays.
+    and each level's `is_init`, which a step may set for an entry that the game brought back. Both are dicts by full
+    tuple key, with arrays in the specs' shapes. In a runner they are rows of the batch's arrays.
 
     Outputs keep their values between calls, except that `is_init` is cleared before each step, flags are cleared under
     a reset mask, and everything is zeroed before a root reset. Writing to an array broadcasts and casts silently, so

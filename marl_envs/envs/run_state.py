@@ -21,7 +21,7 @@ _UNSAVED = "unsaved"
 
 @dataclass
 class RunState:
-    """It exists from the env's construction, whereas a stepper needs the specs."""
+    """An env's seeds and settings. They are kept apart from the stepper, which cannot exist until the specs are set."""
 
     action_rng: torch.Generator
     """The stream of random actions, which must not disturb the env's own."""
@@ -32,7 +32,7 @@ class RunState:
     attributes: dict[str, Any] = field(default_factory=dict)
     """The values given to `set_attr`, in the order in which they were last set."""
     replaced_attributes: dict[str, Any] = field(default_factory=dict)
-    """What each of those was before it was first set."""
+    """The value that each of those attributes had before it was first set."""
     steps: int = 0
     closed: bool = False
 
@@ -105,7 +105,7 @@ def set_attribute(env: Any, name: str, value: Any) -> Any:
     """Set an attribute on `env` or the simulator or scenario inside it, whichever has it, and return its old value."""
     path, _, last = name.rpartition(".")
     holder = operator.attrgetter(path)(env) if path else env
-    while not has_own(holder, last):  # Set on a wrapper, it would only hide the real one.
+    while not has_own(holder, last):  # Setting it on a wrapper would only hide the real attribute.
         inside = (getattr(holder, link, None) for link in ("base_env", "unwrapped", "scenario"))
         if (inner := next((each for each in inside if each is not None and each is not holder), None)) is None:
             raise AttributeError(f"Neither {type(env).__name__} nor anything that it wraps has an attribute {name!r}.")
@@ -122,7 +122,7 @@ def has_own(holder: object, name: str) -> bool:
 
 
 def saved_setting(value: Any) -> tuple[str, Any]:
-    """Return a setting as plain values; of a function or another object, only the name of its type."""
+    """Return a setting as plain values. For a function or another object, return only the name of its type."""
     try:
         return packed(value)
     except TypeError:
@@ -130,7 +130,7 @@ def saved_setting(value: Any) -> tuple[str, Any]:
 
 
 def loaded_setting(saved: tuple[str, Any], present: Any, setter: str) -> Any:
-    """Return the setting that was `saved`. One that could not be must have been set again, to `present`."""
+    """Return the `saved` setting. If it could not be saved, return `present`, which the user must have set again."""
     if saved[0] != _UNSAVED:
         return unpacked(saved)
     if present is None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from marl_envs import upgrade
 from marl_envs.envs import completion
 from marl_envs.envs.checks import PendingChecks, checked_actions, declared_inputs
 from marl_envs.envs.completion import Outcome
@@ -31,25 +32,25 @@ from marl_envs.transfer import moved
 
 Call = Callable[["Stepper"], Any]
 Carry = dict[tuple[Any, ...], torch.Tensor]
-"""The core's own state, which a traced step takes and returns. A key starts with where an eager step keeps that
-tensor: "host" or "device"."""
+"""The library's own tensors that a traced step takes and returns. The first part of a key, "host" or "device", says
+where an eager step keeps that tensor."""
 
 
 class Traits(NamedTuple):
-    """What an env does that whoever plays it must allow for. A wrapper or runner has those of the envs inside it."""
+    """Properties of an env that the code which steps it must handle. A wrapper or runner inherits its inner envs'."""
 
     has_input_check: bool = False
-    """It may refuse inputs that fit its specs."""
+    """The env may refuse inputs that fit its specs."""
     can_lose_steps: bool = False
-    """It may mark a step as `lost`, if it replaces a worker."""
+    """The env replaces dead workers, and marks their last step as `lost`."""
     unlocked: bool = False
-    """It is not batch-locked. Inside a wrapper or runner it does not get a caller's state."""
+    """The env has `batch_locked=False`. Inside a wrapper or runner it can still step only from its current state."""
     has_statistics: bool = False
-    """A transform in it keeps running statistics."""
+    """A transform in the env keeps running statistics."""
     normalizes_rewards: bool = False
     """One of those transforms is a `RewardNorm`."""
     has_own_rand_action: bool = False
-    """A subclass overrides `rand_action`, which random play would go round."""
+    """A subclass overrides `rand_action`, which random play would bypass."""
 
 
 class StepResult(NamedTuple):
@@ -62,13 +63,13 @@ class StepResult(NamedTuple):
 class Stepper(ABC):
     """Steps, resets and saves one env, on flat leaves. `stepper_of(env)` gives it.
 
-    A subclass writes `_step` and `_reset`, and `map_inner` if it holds other envs. Nobody may write to the leaves that
-    a stepper returns, and those in `borrowed` are overwritten by its next step or reset.
+    A subclass writes `_step` and `_reset`, and `map_inner` if it holds other envs. The leaves that a stepper returns
+    must not be written to, and those in `reused_keys` are overwritten by its next step or reset.
     """
 
     computes_on_host = False
     """Whether the work is done on the CPU whatever the env's device, with one transfer each way."""
-    borrowed: frozenset[Key] = frozenset()
+    reused_keys: frozenset[Key] = frozenset()
 
     def __init__(self, env: Any, run: RunState, specs: EnvSpecs, *inner: Traits) -> None:
         self._env = weakref.ref(env)  # The env owns this, and closes its workers as soon as it is dropped.
@@ -105,11 +106,11 @@ class Stepper(ABC):
         """Return the declared inputs among `given`, or refuse them. Nothing has stepped if it does."""
         inputs = self._checked_inputs(given)
         self.raise_pending()
-        self.vet(inputs)
+        self.check_inputs(inputs)
         return inputs
 
-    def vet(self, inputs: Leaves) -> None:
-        """Raise what a step would for `inputs` that fit the specs."""
+    def check_inputs(self, inputs: Leaves) -> None:
+        """Raise if the env refuses `inputs`, which already fit the specs. Nothing is stepped."""
         self.env._check_inputs(inputs)
 
     def step(self, inputs: Leaves) -> Leaves:
@@ -134,7 +135,7 @@ class Stepper(ABC):
         results = self.step(inputs)
         if (masks := self.due()) is None:
             return StepResult(results, self.state.current)
-        results = results | {key: results[key].clone() for key in self.borrowed}
+        results = results | {key: results[key].clone() for key in self.reused_keys}
         return StepResult(results, self.reset(masks, self.specs.carried_inputs(inputs, results), {}))
 
     def due(self) -> Masks | None:
@@ -142,7 +143,7 @@ class Stepper(ABC):
         return completion.due_masks(self.specs, self.state)
 
     def truncate(self, results: Leaves) -> Leaves:
-        """End each episode that outlived the last step, which gave `results`, and return that step's new results."""
+        """Truncate every episode that the last step left open, and return that step's updated `results`."""
         root = self.specs.root
         raised = {root.truncated: ~self.state.flags[root.done]}
         results, self.state = completion.add_ends(self.specs, Outcome(results, self.state), raised)
@@ -176,9 +177,9 @@ class Stepper(ABC):
             )
 
     def raise_pending(self) -> None:
-        """Raise the error of any check that has failed since the last call. On a device this is a wait."""
+        """Raise the error of any deferred check that has failed since the last call. On a GPU this needs a sync."""
         if self.pending.checks and (failed := self.pending.first_failed()) is not None:
-            if failed.spoils_episodes:
+            if failed.needs_reset:
                 self.fail()
             raise failed.error(failed.faults)
 
@@ -189,9 +190,9 @@ class Stepper(ABC):
     def _checked_inputs(self, given: Leaves) -> Leaves:
         self.require_running()
         check = self.env.run_type_checks
-        inputs = declared_inputs(self.home, given, self.state.current, check)
+        inputs = declared_inputs(self.compute_specs, given, self.state.current, check)
         if check and self._must_check_actions():
-            inputs = checked_actions(self.home, self.state, inputs, self.pending)
+            inputs = checked_actions(self.compute_specs, self.state, inputs, self.pending)
             self.raise_pending()
         return inputs
 
@@ -200,7 +201,7 @@ class Stepper(ABC):
 
     def _commit(self, outcome: Outcome) -> Leaves:
         leaves, self.state = outcome
-        if self.home is not self.specs:
+        if self.compute_specs is not self.specs:
             leaves = moved(leaves, self.specs.device)
             self.state = self.state._replace(current={key: leaves[key] for key in self.specs.current})
         return leaves
@@ -208,17 +209,17 @@ class Stepper(ABC):
     # Tracing.
 
     def carry(self) -> Carry:
-        """Return this layer's state: in a traced step all that `resume` needs, and otherwise all that `traced` does."""
+        """Return this stepper's tensors: what `traced` takes before a trace, and what `resume` takes after one."""
         carry: Carry = {("device", "current", key): value for key, value in self.state.current.items()}
         signals = {} if self.state.on_host else self.state.flags | self.state.acting
         return carry | {("host", "signal", key): value for key, value in signals.items()}
 
     @contextlib.contextmanager
     def traced(self, carry: Carry) -> Iterator[None]:
-        """Step from `carry` with tensors for flags, and so with no shortcut. On exit the eager state is back."""
+        """Step from `carry` with the flags as tensors, so that no branch depends on them. Restore the state on exit."""
         kept, steps = dict(vars(self)), self.run.steps
         current = {key: carry["device", "current", key] for key in self.specs.current}
-        self._go_on_from(current, current, any_flags=True)
+        self._continue_from(current, current, any_flags=True)
         try:
             yield
         finally:
@@ -227,34 +228,34 @@ class Stepper(ABC):
             self.pending.checks.clear()
 
     def resume(self, carry: Carry, steps: int) -> None:
-        """Go on eagerly from the `carry` that `steps` traced steps have left."""
+        """Continue eagerly from the `carry` that `steps` traced steps have produced."""
         current = {key: carry["device", "current", key] for key in self.specs.current}
         signals = {key: carry["host", "signal", key].numpy().copy() for key in self.specs.signals}
-        self._go_on_from(current, signals, any(is_set(signals[key]) for key in self.specs.no_flags))
+        self._continue_from(current, signals, any(is_set(signals[key]) for key in self.specs.no_flags))
         self.run.steps += steps
 
-    def _go_on_from(self, current: Leaves, signals: Mapping[Key, Any], any_flags: bool) -> None:
+    def _continue_from(self, current: Leaves, signals: Mapping[Key, Any], any_flags: bool) -> None:
         flags, acting = ({key: signals[key] for key in keys} for keys in (self.specs.no_flags, self.specs.all_acting))
         self.state = EpisodeState(current, flags, flags, acting, any_flags, None, new_version())
 
     # Specs.
 
     def set_specs(self, specs: EnvSpecs) -> None:
-        """Take `specs` that differ from the present ones only in their ranges or their info, which never shrinks."""
+        """Replace the specs with ones that differ only in their ranges or their info. No info key is ever removed."""
         self._use_specs(with_info(specs, forms_of(self.own_specs.info)) or specs)
         if self.state.current:
             self.state = self.state._replace(current=with_all_info(self.specs, self.state.current))
 
     def add_info(self, forms: Mapping[Key, Form]) -> None:
-        """Let the specs hold info of these `forms` too."""
+        """Add info keys of these shapes and dtypes to the specs, or widen the dtypes of existing ones."""
         if (grown := with_info(self.specs.tree, forms)) is not None:
             self.set_specs(grown)
 
     def follow_specs(self) -> None:
-        """Take up any change to the ranges or info of a wrapped env."""
+        """Update the specs after any change to the ranges or the info of a wrapped env."""
 
     def use_batch(self, batch_size: torch.Size | None = None) -> None:
-        """Lay out an env that is not batch-locked for `batch_size`, or for its own."""
+        """Switch an env that is not batch-locked to `batch_size`, or back to its own."""
 
     def take_state(self, given: Leaves, stepping: bool) -> None:
         """Let an env that is not batch-locked take its state from a caller's leaves."""
@@ -262,27 +263,30 @@ class Stepper(ABC):
     def _use_specs(self, specs: EnvSpecs) -> None:
         self.specs = self.own_specs = FlatSpecs(specs.lock_())
         """`own_specs` differs only while an env that is not batch-locked plays a caller's batch."""
-        self.home = FlatSpecs(specs.to(CPU)) if self.computes_on_host and specs.device != CPU else self.specs
-        """The specs on the device where the work is done."""
+        self.compute_specs = FlatSpecs(specs.to(CPU)) if self.computes_on_host and specs.device != CPU else self.specs
+        """The specs on the device where the env computes its step."""
 
     # The envs inside, and settings.
 
     def map_inner(self, call: Call | Mapping[int, Call]) -> list[Any]:
-        """Return `call(stepper)` for each env directly inside this one, wherever it lives; or a call for each index."""
+        """Return `call(stepper)` for each env directly inside this one, even in a worker.
+
+        If `call` is a dict, only the envs at its indices are called, each with its own function.
+        """
         return []
 
     def layers(self) -> list["Stepper"]:
-        """Return this stepper and those of the envs that it wraps, the innermost last. A runner wraps none."""
+        """Return this stepper and those of the envs that it wraps, the innermost last. The list ends at a runner."""
         return [self]
 
     def report_progress(self, progress: MutableSequence[int]) -> None:
-        """Have a serial runner inside note, in the first element of `progress`, which copy it is calling."""
+        """Make a serial runner write the index of the copy that it is calling to `progress[0]`, for error messages."""
 
     def seed_inner(self, seed: int, static: bool) -> None:
-        """Pass on the seed that the env has been given."""
+        """Seed the envs inside this one from its `seed`."""
 
     def given_seed(self) -> int | None:
-        """Return a number that is equal for envs that were seeded alike; None if unseeded, or meant to be a twin."""
+        """Return a number that is equal for envs with the same seeds; None if unseeded or seeded with `static_seed`."""
         if self.run.last_seed is not None:
             return None if self.run.static_seed else self.run.last_seed
         inner = self.map_inner(methodcaller("given_seed"))
@@ -297,15 +301,15 @@ class Stepper(ABC):
         if hasattr(type(self.env), "_attribute_was_set"):
             self.env._attribute_was_set(name, old, value)
 
-    def lend(self, lent: bool) -> None:
-        """Tell the envs inside that their next load will put them back as they are now, or that it will not.
+    def keep_for_evaluation(self, keep: bool) -> None:
+        """Tell the envs inside whether an evaluation is starting, after which a load will restore their current state.
 
         Raises:
-            RuntimeError: if one knows that it could not be put back.
+            RuntimeError: if an env knows that it could not be restored.
         """
         if hasattr(type(self.env), "_keep_for_evaluation"):
-            self.env._keep_for_evaluation(lent)
-        self.map_inner(methodcaller("lend", lent))
+            self.env._keep_for_evaluation(keep)
+        self.map_inner(methodcaller("keep_for_evaluation", keep))
 
     def hold_statistics(self, held: bool) -> None:
         """Stop, or resume, the updates of running statistics anywhere inside, so that episodes can repeat."""
@@ -316,13 +320,13 @@ class Stepper(ABC):
         return joined(self.map_inner(methodcaller("statistics"))) if self.traits.has_statistics else {}
 
     def set_statistics(self, statistics: Statistics, everywhere: bool = False) -> None:
-        """Let those transforms go on from `statistics`; with `everywhere`, also those that are frozen or per env."""
+        """Give `statistics` to those transforms. Frozen and per-env ones take them only with `everywhere`."""
         self.map_inner(methodcaller("set_statistics", statistics, everywhere))
 
     def unnormalized_rewards(self) -> Leaves:
-        """Return each reward of the last step that a `RewardNorm` has changed, as it was before; NaN if not known.
+        """Return the last step's rewards as they were before any `RewardNorm` scaled them; NaN where that is unknown.
 
-        They are recorded only while the statistics are held.
+        They are recorded only between `hold_statistics(True)` and `hold_statistics(False)`.
         """
         return {}
 
@@ -349,15 +353,15 @@ class Stepper(ABC):
         return {"own": self.env._state_dict(), "ledger": episodes, "generators": generators, **self.run.state_dict()}
 
     def load(self, saved: State) -> None:
-        """Go on from what `save` returned."""
-        self.fail()  # Until all is loaded.
+        """Restore the state that `save` returned."""
+        self.fail()  # If loading fails part-way, the env must be reset.
         self.run.load_state_dict(self.env, saved)
         self._load_own(saved["own"])
         self.load_episodes(saved["ledger"])
         for generator, state in zip((self.env.rng, self.run.action_rng), saved["generators"], strict=True):
             if state.shape == generator.get_state().shape:
                 generator.set_state(state)
-            else:  # It was another kind of device's.
+            else:  # The generator was saved on another kind of device.
                 generator.manual_seed(checksum(state))
 
     def _load_own(self, saved: State) -> None:
@@ -369,27 +373,16 @@ class Stepper(ABC):
         state = completion.initial_state(self.specs)
         if current := saved["current"]:
             self.add_info(forms_of({key: current[key] for key in current if self.specs.tree.is_info(key)}))
-            current = {key: value for key, value in current.items() if self._still_holds(key, value)}
-            current = current if current.keys() >= self.specs.current.keys() else self._showing() | current
-            current = moved(current, self.specs.device)
+            current = moved(upgrade.current_observation(self, current), self.specs.device)
             state = completion.adopt(self.specs, state, with_all_info(self.specs, current)).state
         self.state = state.with_started(saved["started"].numpy())
 
-    def _still_holds(self, key: Key, saved: torch.Tensor) -> bool:
-        """Say whether a saved leaf has its place in the specs. The first release laid out some masks otherwise."""
-        spec = self.specs.current.get(key)
-        return spec is not None and ("action_mask" not in key or spec.shape == saved.shape)
-
-    def _showing(self) -> Leaves:
-        """Return what is known of the current observation without the saved one, which may lack newer keys."""
-        return {}
-
     def save_settings(self) -> State:
-        """Return the part of `save` that holds for other episodes, and for a batch of another size."""
+        """Return the part of `save` that does not depend on the open episodes or on the batch size."""
         return {"own": {}, "envs": self.specs.batch_size.numel(), **self.run.state_dict()}
 
     def load_settings(self, saved: list[State]) -> None:
-        """Take that part from the states of one or more envs, whole or not, and leave the env needing a reset."""
+        """Load the settings from the exact or inexact states of one or more envs. The env then needs a reset."""
         self.fail()
         present = self.run.reset_options
         self.run.load_state_dict(self.env, saved_copies(saved)[0])
@@ -409,5 +402,5 @@ def saved_copies(saved: list[State]) -> list[State]:
 
 
 def saved_size(saved: State) -> int:
-    """Return the number of envs in the batch of a saved env, whole or not."""
+    """Return the number of envs in the batch of a saved env, whose state may be exact or inexact."""
     return int(saved["envs"] if "envs" in saved else saved["ledger"]["started"].numel())

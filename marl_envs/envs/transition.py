@@ -12,20 +12,20 @@ from marl_envs.episodes.rules import starting
 from marl_envs.leaves import CPU, Key, Leaves, where
 
 ROOT_MASK: Key = ("mask",)
-"""Switches off an action at the root on a lost step."""
+"""The `mask` of an env whose action is at the root. It is False on a step that was lost with its worker."""
 
 
 class Transition(NamedTuple):
     """One step. Its leaves are shared with the env and the policy: copy them before the next."""
 
     now: Leaves
-    """What was acted on, with the actions."""
+    """The observation that the policy acted on, with its actions."""
     results: Leaves
     """What goes under "next", apart from memory."""
     inputs: Leaves
     """The actions and other inputs, as the env got them."""
-    voided: bool
-    """Whether the step was lost in some env, so that `now` has other masks than were given."""
+    has_lost_steps: bool
+    """Whether the step was lost with a worker in some env. The masks in `now` are then False for that env."""
 
 
 def take_step(stepper: Stepper, now: Leaves, reset: bool) -> Transition:
@@ -34,16 +34,16 @@ def take_step(stepper: Stepper, now: Leaves, reset: bool) -> Transition:
     results, current = stepper.step_and_reset(inputs) if reset else StepResult(stepper.step(inputs), {})
     stepper.run.steps += 1
     restarted = reset and current["done",] is not results["done",]
-    screen(stepper, results, *[current] * restarted)
+    check_results(stepper, results, *[current] * restarted)
     if stepper.traits.can_lose_steps and _any_lost(results):
-        return Transition(*_without_lost_steps(stepper.specs, acted_on, now, results), inputs, voided=True)
-    return Transition(now, results, inputs, voided=False)
+        return Transition(*_without_lost_steps(stepper.specs, acted_on, now, results), inputs, has_lost_steps=True)
+    return Transition(now, results, inputs, has_lost_steps=False)
 
 
-def screen(stepper: Stepper, *outputs: Leaves) -> None:
-    """Refuse NaN in `outputs`, and an agent with no legal action, after all transforms have had their say.
+def check_results(stepper: Stepper, *outputs: Leaves) -> None:
+    """Raise for a NaN in `outputs`, or for an acting agent with no legal action. It runs after all transforms.
 
-    On a device the verdict waits for the next read of the stepper's checks.
+    On a GPU the error is deferred until the stepper's next `raise_pending`.
     """
     if stepper.env.run_type_checks:
         specs, state = stepper.specs, stepper.state
@@ -69,7 +69,8 @@ def _any_lost(results: Leaves) -> bool:
 def _without_lost_steps(specs: FlatSpecs, acted_on: Leaves, now: Leaves, results: Leaves) -> tuple[Leaves, Leaves]:
     """Return the two sides of a step as if nothing had happened where it was lost.
 
-    Nobody acted, nothing was paid, and the observations (counters and sums among them) stay as they were.
+    In those envs no agent acts, the rewards are zero, and the observations (counters and sums among them) stay as they
+    were.
     """
     lost, now, results = results[LOST], acted_on | now, dict(results)
 

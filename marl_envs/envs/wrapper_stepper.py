@@ -20,7 +20,7 @@ class WrapperStepper(Stepper):
     """Steps the `inner` env, and shows its data as they are, on this env's device."""
 
     looks_ahead = True
-    """Whether `_inward` may run twice for one step."""
+    """Whether `_inward` has no side effect, so that it may also run before a step, to check the inputs."""
 
     def __init__(self, env: Any, run: RunState, specs: EnvSpecs, inner: Stepper) -> None:
         inner.use_batch()
@@ -37,17 +37,19 @@ class WrapperStepper(Stepper):
     def validate(self, given: Leaves) -> Leaves:
         self.follow_specs()
         inputs = self._checked_inputs(given)
-        super().vet(inputs)  # The inner env has its say as it is about to step.
+        super().check_inputs(inputs)  # The inner env checks its own inputs in `step`.
         return inputs
 
-    def vet(self, inputs: Leaves) -> None:
-        super().vet(inputs)
+    def check_inputs(self, inputs: Leaves) -> None:
+        super().check_inputs(inputs)
         if self.looks_ahead and self.inner.traits.has_input_check:
-            self.inner.vet(moved(self._inward(inputs), self.inner.home.device))
+            self.inner.check_inputs(moved(self._inward(inputs), self.inner.compute_specs.device))
 
     def step(self, inputs: Leaves) -> Leaves:
         if self.inner.state.version != self.inner_version:
-            raise RuntimeError("The wrapped env was stepped or reset behind this one's back. Call reset() on this one.")
+            raise RuntimeError(
+                "The wrapped env was stepped or reset directly, behind its wrapper's back. Reset the wrapper."
+            )
         # A refusal leaves the env usable, unlike an error in the step.
         return super().step(self.inner.validate(self._inward(inputs)))
 
@@ -65,7 +67,7 @@ class WrapperStepper(Stepper):
         return self._after_step(self._received(self.inner.step(inputs)))
 
     def _reset(self, masks: Masks, inputs: Leaves, options: Mapping[str, Any]) -> Outcome:
-        current = self.inner.reset(masks, moved(self.specs.passed_on(inputs), self.inner.home.device), options)
+        current = self.inner.reset(masks, moved(self.specs.passed_on(inputs), self.inner.compute_specs.device), options)
         return self._after_reset(self._received(current), masks)
 
     def _received(self, leaves: Leaves) -> Leaves:
@@ -74,10 +76,10 @@ class WrapperStepper(Stepper):
         self.follow_specs()
         if self.inner.specs.device != self.specs.device:
             return moved(leaves, self.specs.device)
-        return leaves | {key: leaves[key].clone() for key in self.inner.borrowed}
+        return leaves | {key: leaves[key].clone() for key in self.inner.reused_keys}
 
-    def _go_on_from(self, current: Leaves, signals: Mapping[Key, Any], any_flags: bool) -> None:
-        super()._go_on_from(current, signals, any_flags)
+    def _continue_from(self, current: Leaves, signals: Mapping[Key, Any], any_flags: bool) -> None:
+        super()._continue_from(current, signals, any_flags)
         self.inner_version = self.inner.state.version
 
     def _must_check_actions(self) -> bool:
@@ -132,9 +134,6 @@ class WrapperStepper(Stepper):
         self.inner.load(saved["base"])
         self.inner_version = self.inner.state.version
         self.follow_specs()
-
-    def _showing(self) -> Leaves:
-        return {key: value for key, value in self.inner.state.current.items() if key in self.specs.current}
 
 
 class DeviceStepper(WrapperStepper):

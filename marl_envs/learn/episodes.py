@@ -111,7 +111,7 @@ class EpisodeStats:
         return {**copies, "axes": dict(self._axes), "count": self.count}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict()`."""
+        """Restore a `state_dict()`."""
         if missing := {"open", "recent", "axes", "count"} - state_dict.keys():
             raise ValueError(f"This is not the state of an EpisodeStats: it lacks {sorted(missing)}.")
         self._open, self._recent = (

@@ -27,7 +27,7 @@ _MOVING = frozenset({"reset", "step", "step_and_maybe_reset", "rand_step", "roll
 
 
 class RunnerStepper(Stepper):
-    """The part of a runner's stepper that only needs `map_inner`."""
+    """The base of the runners' steppers. It holds everything that can be done through `map_inner`."""
 
     def __init__(self, env: Any, run: RunState, specs: EnvSpecs, profiles: Sequence[Profile]) -> None:
         super().__init__(env, run, specs, *{profile.traits for profile in profiles})
@@ -36,19 +36,19 @@ class RunnerStepper(Stepper):
         """The copies that may refuse inputs that fit their specs."""
 
     @abstractmethod
-    def vet_copies(self, inputs: Leaves) -> None:
-        """Ask each copy in `checks_inputs`, before any of them steps."""
+    def check_copy_inputs(self, inputs: Leaves) -> None:
+        """Let each copy in `checks_inputs` refuse its inputs, before any copy steps."""
 
     @abstractmethod
     def close(self) -> None: ...
 
-    def vet(self, inputs: Leaves) -> None:
-        super().vet(inputs)
+    def check_inputs(self, inputs: Leaves) -> None:
+        super().check_inputs(inputs)
         if self.checks_inputs:
-            self.vet_copies(inputs)
+            self.check_copy_inputs(inputs)
 
     def configure(self, what: object, call: Call | Mapping[int, Call]) -> None:
-        """Change a setting of the copies. A later change of the same `what` replaces it."""
+        """Change a setting of the copies. `what` names it, so that a restarted worker gets only its latest value."""
         self.map_inner(call)
 
     def seed_inner(self, seed: int, static: bool) -> None:

@@ -21,9 +21,9 @@ from marl_envs.specs import Bounded, EnvSpecs
 Factory = Callable[[], EnvBase]
 
 _LEAST_BYTES_A_COPY = 16_384
-"""Far below what any env object takes, generators and specs included."""
+"""A lower bound on the memory of one env object, with its generators and specs."""
 _MEASURABLE_BYTES = 2**23
-"""Growth of less than this may be the allocator's own."""
+"""Memory growth below this may be the allocator's overhead, so nothing is extrapolated from it."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Copies:
                 self.envs.append(built(factory))
                 self.steppers.append(stepper_of(self.envs[-1]))
                 self.steppers[-1].use_batch()
-            if index == 0:  # It has paid for the imports, so it says little about the others.
+            if index == 0:  # The first copy's memory includes the imports, so it is not extrapolated.
                 size = count * self.steppers[0].specs.transition_nbytes
                 require_memory(size, f"One step of {count:,} envs", self.envs[0].device)
                 after_first = used_memory()
@@ -160,7 +160,7 @@ def batch_specs(copies: Sequence[EnvSpecs]) -> EnvSpecs:
 
 
 def with_own_ranges(copies: Sequence[EnvSpecs]) -> EnvSpecs:
-    """Return `batch_specs` for copies whose ranges may have parted during the run, as in a curriculum."""
+    """Return `batch_specs` for copies whose bounds may have come to differ during the run, as in a curriculum."""
     specs = batch_specs(copies)
     for name in ("observation_spec", "action_spec", "reward_spec", "extra_input_spec"):
         for key, first in getattr(copies[0], name).leaves().items():

@@ -28,7 +28,7 @@ def allocate(specs: FlatSpecs) -> SharedTensors:
     }
     forms |= {("masks", key): (level.shape, torch.bool) for key, level in specs.levels.items()}
     forms |= {("given", key): (specs.batch_size[:1], torch.bool) for key in specs.inputs}
-    forms |= {("notes", (name,)): (specs.batch_size[:1], torch.bool) for name in ("gradients", "went_on")}
+    forms |= {("notes", (name,)): (specs.batch_size[:1], torch.bool) for name in ("gradients", "was_reset")}
     return SharedTensors(forms)
 
 
@@ -44,12 +44,12 @@ class Exchange:
 
         self.inputs, self.masks = part("inputs"), part("masks")
         self.given = part("given")
-        """Which of `inputs` come with a reset."""
+        """For each key of `inputs`, whether the caller passed it to this reset."""
         self.gradients = part("notes")["gradients",]
         """Whether the parent has autograd on."""
         self.latest = part("latest")
         """What the last step or reset returned."""
-        self.went_on = part("notes")["went_on",]
+        self.was_reset = part("notes")["was_reset",]
         """Whether the worker reset something after its step, whose results are then in `final`."""
         self.final = part("final")
         self._large = {key: array for key, array in self.latest.items() if array.nbytes >= LARGE}

@@ -1,4 +1,4 @@
-"""A step that was lost with its worker: the keys that declare it, and what it holds."""
+"""The keys and values of a step that never ran because its worker died or hung."""
 
 import torch
 
@@ -12,7 +12,8 @@ from marl_envs.specs import Binary, Leaf
 def added_observations(specs: FlatSpecs) -> dict[Key, Leaf]:
     """Return what a runner that can lose a step adds to its copies' observations.
 
-    `lost` is `[*B, 1]`. Actions outside any group have no `mask` to switch them off, so the root gains one, `[*B]`.
+    `lost` is `[*B, 1]`. An action outside any group has no `mask` to mark it as unused, so the root then gains one,
+    `[*B]`.
     """
     added: dict[Key, Leaf] = {LOST: Binary((*specs.batch_size, 1), device=specs.device)}
     if any(specs.level_of[key] not in specs.masks for key in specs.actions):

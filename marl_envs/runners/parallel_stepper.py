@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from marl_envs.envs import completion
+from marl_envs.envs.checks import fits_exactly
 from marl_envs.envs.completion import Outcome
 from marl_envs.envs.flat_specs import LOST, FlatSpecs, zeros
 from marl_envs.envs.info import with_all_info
-from marl_envs.envs.row_stepper import Arrays, plain_observations
+from marl_envs.envs.row_stepper import Arrays
 from marl_envs.envs.run_state import RunState
 from marl_envs.envs.stepper import Call, StepResult
 from marl_envs.episodes.arrays import Masks
@@ -23,10 +24,10 @@ from marl_envs.runners import exchange
 from marl_envs.runners.base import RunnerStepper, save_copy, seed_copy
 from marl_envs.runners.copies import Profile, with_own_ranges
 from marl_envs.runners.lost import added_observations, usual_value
-from marl_envs.runners.shard import News, Shard, rebuilt
+from marl_envs.runners.shard import Changes, Shard, rebuilt
 from marl_envs.saving import State
 from marl_envs.seeds import copy_seed
-from marl_envs.specs import EnvSpecs, Leaf
+from marl_envs.specs import EnvSpecs
 from marl_envs.transfer import moved
 from marl_envs.workers import WorkerError, WorkerPool
 
@@ -34,11 +35,11 @@ _CONSEQUENCE = (
     "Its open episodes end as truncated, on a step that is marked `lost` and has `mask` False. The new envs get fresh "
     "seeds and the values given to set_attr(), but nothing that call() had changed."
 )
-_NO_NEWS = News(None, {}, {})
+_NO_CHANGES = Changes(None, {}, {})
 
 
 class Workers(NamedTuple):
-    """The processes, each one's copies, and how to build it again if it is to `restart`."""
+    """The worker processes, the slice of copies in each, and the functions that rebuild them after a `restart`."""
 
     pool: WorkerPool
     spans: Sequence[slice]
@@ -61,10 +62,10 @@ class ParallelStepper(RunnerStepper):
         self.traits = self.traits._replace(can_lose_steps=self.traits.can_lose_steps or self._restart)
         self._new_specs, self._copy_specs = profiles[0].specs, [profile.specs for profile in profiles]
         self._settings: dict[object, Mapping[int, Call]] = {}
-        """What a new worker's copies must be told, in order."""
-        self._orphans = np.zeros(shared.root.shape, bool)
+        """The settings to apply, in order, to the copies of a restarted worker."""
+        self._lost_envs = np.zeros(shared.root.shape, bool)
         """The envs whose episode has died with its worker."""
-        self._stepped: dict[int, News] = {}
+        self._stepped: dict[int, Changes] = {}
         """The workers that have taken the last step."""
         self._resets_too = False
         memory = exchange.allocate(shared)
@@ -73,11 +74,11 @@ class ParallelStepper(RunnerStepper):
         self._attachment = memory, specs, all(profile.writes_rows for profile in profiles)
         self._pool.call("attach", *self._attachment)
 
-    def vet_copies(self, inputs: Leaves) -> None:
-        """Take a round trip of its own, as no worker may step before all have agreed."""
+    def check_copy_inputs(self, inputs: Leaves) -> None:
+        """Check the inputs in a separate round trip, because no worker may step until all have accepted theirs."""
         self._pool.settle()
         self._whole.write(self._whole.inputs, inputs, self._whole.inputs)
-        self._ask(dict.fromkeys(range(len(self._spans)), ("vet",)))
+        self._ask(dict.fromkeys(range(len(self._spans)), ("check_inputs",)))
 
     def step_and_reset(self, inputs: Leaves) -> StepResult:
         self._resets_too = True
@@ -89,57 +90,62 @@ class ParallelStepper(RunnerStepper):
     def _step(self, inputs: Leaves) -> Outcome:
         whole, shared = self._whole, self._shared
         workers: Collection[int] = range(len(self._spans))
-        if self._restart and self._orphans.any():
-            workers = [worker for worker in workers if not self._orphans[self._spans[worker]].any()]
+        if self._restart and self._lost_envs.any():
+            workers = [worker for worker in workers if not self._lost_envs[self._spans[worker]].any()]
         self._pool.settle()
         whole.write(whole.inputs, inputs, whole.inputs)
         whole.gradients.fill(torch.is_grad_enabled())
         stepped = self._stepped = self._play(
             dict.fromkeys(workers, ("step_and_reset" if self._resets_too else "step",))
         )
-        went_on = [bool(part.went_on[0]) for part in self._parts]
-        pieces = [part.final if on else part.latest for part, on in zip(self._parts, went_on, strict=True)]
-        late = {worker: news.final if went_on[worker] else news.latest for worker, news in stepped.items()}
-        leaves = self._read(pieces if any(went_on) else [whole.latest], shared.results, late)
+        was_reset = [bool(part.was_reset[0]) for part in self._parts]
+        pieces = [part.final if on else part.latest for part, on in zip(self._parts, was_reset, strict=True)]
+        late = {worker: changes.final if was_reset[worker] else changes.latest for worker, changes in stepped.items()}
+        leaves = self._read(pieces if any(was_reset) else [whole.latest], shared.results, late)
         if len(stepped) == len(self._spans):
-            return completion.adopt(self.home, self.state, leaves)
-        # The envs of the other workers stood still, and are truncated.
+            return completion.adopt(self.compute_specs, self.state, leaves)
+        # The envs of a worker that was replaced keep their last observation, and are truncated.
         cleared = zeros(
             shared.rewards | {level.is_init: shared.results[level.is_init] for level in shared.levels.values()}
         )
         for worker in self._keep_rows(leaves, stepped, cleared):
-            self._orphans[self._spans[worker]] = True
-        leaves[LOST] = leaves[LOST] | torch.from_numpy(self._orphans)
-        outcome = completion.adopt(self.home, self.state, leaves)
-        return completion.add_ends(self.home, outcome, {shared.root.truncated: self._orphans.copy()})
+            self._lost_envs[self._spans[worker]] = True
+        leaves[LOST] = leaves[LOST] | torch.from_numpy(self._lost_envs)
+        outcome = completion.adopt(self.compute_specs, self.state, leaves)
+        return completion.add_ends(self.compute_specs, outcome, {shared.root.truncated: self._lost_envs.copy()})
 
     def _reset(self, masks: Masks, inputs: Leaves, options: Mapping[str, Any]) -> Outcome:
-        fresh = dict(self._stepped) if self._resets_too else {}  # These have done their part already.
+        # These workers have already reset, right after their step.
+        fresh = dict(self._stepped) if self._resets_too else {}
         if len(fresh) < len(self._spans):
             self._reset_workers(masks, self.specs.passed_on(inputs), options, fresh)
-        leaves = self._read([self._whole.latest], self._shared.current, {w: news.latest for w, news in fresh.items()})
+        leaves = self._read(
+            [self._whole.latest], self._shared.current, {w: changes.latest for w, changes in fresh.items()}
+        )
         self._keep_rows(leaves, fresh, {})
-        self._orphans &= ~masks[()]
-        if not self._orphans.any():
-            return completion.adopt(self.home, self.state, leaves, masks)
-        # No worker knows the orphans: they show their last observation until the next step ends them.
-        home, state = self.home, self.state._replace(current=self._current())
-        orphans = torch.from_numpy(self._orphans)
-        shown = {key: where(orphans, state.current[key], leaves[key]) for key in leaves if key not in home.no_flags}
-        return completion.complete_reset(home, state, masks, shown, completion.read_signals(home, state, shown))
+        self._lost_envs &= ~masks[()]
+        if not self._lost_envs.any():
+            return completion.adopt(self.compute_specs, self.state, leaves, masks)
+        # The episodes of a dead worker show their last observation until the next step truncates them.
+        specs, state = self.compute_specs, self.state._replace(current=self._current())
+        lost = torch.from_numpy(self._lost_envs)
+        shown = {key: where(lost, state.current[key], leaves[key]) for key in leaves if key not in specs.no_flags}
+        return completion.complete_reset(specs, state, masks, shown, completion.read_signals(specs, state, shown))
 
-    def _reset_workers(self, masks: Masks, inputs: Leaves, options: Mapping[str, Any], done: dict[int, News]) -> None:
+    def _reset_workers(
+        self, masks: Masks, inputs: Leaves, options: Mapping[str, Any], done: dict[int, Changes]
+    ) -> None:
         """Reset in each worker that has a mask set and is not `done`, and add it to those."""
         whole, shared = self._whole, self._shared
         self._pool.settle()
         whole.gradients.fill(torch.is_grad_enabled())
-        fitting = [key for key, spec in shared.inputs.items() if _fits(inputs.get(key), spec)]
+        fitting = [key for key, spec in shared.inputs.items() if fits_exactly(inputs.get(key), spec)]
         whole.write(whole.inputs, inputs, fitting)
         for key, given in whole.given.items():
             given.fill(key in fitting)
         others = {key: value for key, value in inputs.items() if key not in fitting}
         while True:
-            reachable = masks[()] | ~self._orphans  # In a new worker there is nothing to respawn into.
+            reachable = masks[()] | ~self._lost_envs  # A restarted worker can only do a full reset.
             for key, level in shared.levels.items():
                 np.logical_and(masks[key], level.spread(reachable), out=whole.masks[key])
             touched = touched_envs(shared.levels, whole.masks)
@@ -158,22 +164,22 @@ class ParallelStepper(RunnerStepper):
         info = [(self._spans[w], key, torch.from_numpy(own[key])) for w, own in late.items() for key in own]
         for _, key, value in info:
             self.add_info({key: Form(torch.Size((self.count, *value.shape[1:])), value.dtype)})
-        leaves = with_all_info(self.home, leaves)
+        leaves = with_all_info(self.compute_specs, leaves)
         for span, key, value in info:
             leaves[key][span] = value
         return leaves
 
-    def _keep_rows(self, leaves: Leaves, fresh: Collection[int], changes: Leaves) -> list[int]:
-        """Write the current observation, with `changes`, over the rows of each worker that is not `fresh`."""
+    def _keep_rows(self, leaves: Leaves, fresh: Collection[int], overrides: Leaves) -> list[int]:
+        """Write the current observation, with `overrides`, over the rows of each worker that is not `fresh`."""
         if stale := [worker for worker in range(len(self._spans)) if worker not in fresh]:
-            kept = self._current() | changes
+            kept = self._current() | overrides
             for worker in stale:
                 for key in leaves.keys() - self._added.keys():
                     leaves[key][self._spans[worker]] = kept[key][self._spans[worker]]
         return stale
 
     def _current(self) -> Leaves:
-        return moved(completion.current_or_zeros(self.home, self.state), CPU)
+        return moved(completion.current_or_zeros(self.compute_specs, self.state), CPU)
 
     def _usual_additions(self) -> Leaves:
         return {key: usual_value(key, spec) for key, spec in self._added.items()}
@@ -195,9 +201,9 @@ class ParallelStepper(RunnerStepper):
             for worker, (values, _) in answers.items():
                 results.update(zip(shares[worker], values, strict=True))
                 shares[worker] = {}
-            self._follow({worker: news for worker, (_, news) in answers.items()})
+            self._follow({worker: changes for worker, (_, changes) in answers.items()})
             if call is save_copy:
-                self._require_no_orphans()
+                self._require_no_lost_envs()
         return [results[index] for index in calls]
 
     def configure(self, what: object, call: Call | Mapping[int, Call]) -> None:
@@ -213,17 +219,17 @@ class ParallelStepper(RunnerStepper):
     def _for_each(self, call: Call | Mapping[int, Call]) -> Mapping[int, Call]:
         return call if isinstance(call, Mapping) else dict.fromkeys(range(self.count), call)
 
-    def _play(self, requests: Mapping[int, tuple[Any, ...]]) -> dict[int, News]:
+    def _play(self, requests: Mapping[int, tuple[Any, ...]]) -> dict[int, Changes]:
         return self._follow(self._ask(requests))
 
-    def _follow(self, answers: Mapping[int, News | None]) -> dict[int, News]:
-        """Take up any change that workers report to the specs of their copies."""
-        changed = {worker: news.specs for worker, news in answers.items() if news and news.specs}
+    def _follow(self, answers: Mapping[int, Changes | None]) -> dict[int, Changes]:
+        """Update the specs after any change that the workers report for their copies."""
+        changed = {worker: changes.specs for worker, changes in answers.items() if changes and changes.specs}
         for worker, specs in changed.items():
             self._copy_specs[self._spans[worker]] = specs
         if changed:
             self.set_specs(self._with_additions(with_own_ranges(self._copy_specs)))
-        return {worker: news or _NO_NEWS for worker, news in answers.items()}
+        return {worker: changes or _NO_CHANGES for worker, changes in answers.items()}
 
     def _ask(self, requests: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Have workers run `(method, *arguments)`, and return their answers. One that was replaced has none."""
@@ -245,14 +251,14 @@ class ParallelStepper(RunnerStepper):
 
     def _replace(self, worker: int) -> None:
         span, generator = self._spans[worker], self.env.rng
-        self._orphans[span] = self.state.started[span]
-        # The seeds that they had would play the run's first episodes again.
+        self._lost_envs[span] = self.state.started[span]
+        # The new copies get new seeds, because the original ones would replay the run's first episodes.
         seed = int(torch.randint(2**62, (), generator=generator, device=generator.device))
         seeding: Mapping[int, Call] = {
             index: functools.partial(seed_copy, seed=copy_seed(seed, index)) for index in range(self.count)
         }
-        changes = [_share(calls, span) for calls in (seeding, *self._settings.values())]
-        rebuild = functools.partial(rebuilt, self._builders[worker], self._new_specs, self._attachment, changes)
+        settings = [_share(calls, span) for calls in (seeding, *self._settings.values())]
+        rebuild = functools.partial(rebuilt, self._builders[worker], self._new_specs, self._attachment, settings)
         self._pool.replace(worker, _CONSEQUENCE, rebuild)
 
     # Saved state leaves out what `restart` adds, so that any runner can load it.
@@ -261,7 +267,7 @@ class ParallelStepper(RunnerStepper):
         return {"env": self.identity()} | self._shared.outline()
 
     def save(self) -> State:
-        self._require_no_orphans()
+        self._require_no_lost_envs()
         state = super().save()
         current = {key: value for key, value in state["ledger"]["current"].items() if key not in self._added}
         return state | {"ledger": state["ledger"] | {"current": current}}
@@ -275,7 +281,7 @@ class ParallelStepper(RunnerStepper):
         current, started = saved["current"], saved["started"]
         shares = [{"current": _sliced(current, span), "started": started[span].clone()} for span in self._spans]
         self._ask({worker: ("load_episodes", share) for worker, share in enumerate(shares)})
-        self._orphans.fill(False)
+        self._lost_envs.fill(False)
         super().load_episodes(saved | {"current": current and current | self._usual_additions()})
 
     def load_settings(self, saved: list[State]) -> None:
@@ -288,24 +294,16 @@ class ParallelStepper(RunnerStepper):
             self._settings.pop("loaded", None)
             self._settings["loaded"] = {index: methodcaller("load_settings", [own]) for index, own in settings}
 
-    def _showing(self) -> Leaves:
-        keys = [*plain_observations(self._shared), *self._shared.action_masks.values()]
-        return self._whole.read([self._whole.latest], keys)
-
-    def _require_no_orphans(self) -> None:
-        if self._orphans.any():
+    def _require_no_lost_envs(self) -> None:
+        if self._lost_envs.any():
             raise RuntimeError(
-                f"Cannot save: the episode of {name_entry(self._orphans, len(self.specs.batch_size))} was lost with "
+                f"Cannot save: the episode of {name_entry(self._lost_envs, len(self.specs.batch_size))} was lost with "
                 "its worker. Reset it first, as step_and_maybe_reset() does."
             )
 
 
 def _share(calls: Mapping[int, Call], span: slice) -> dict[int, Call]:
     return {index: calls[index] for index in range(span.start, span.stop) if index in calls}
-
-
-def _fits(value: Any, spec: Leaf) -> bool:
-    return isinstance(value, torch.Tensor) and value.shape == spec.shape and value.dtype == spec.dtype
 
 
 def _sliced(leaves: Leaves, span: slice) -> Leaves:

@@ -71,8 +71,8 @@ class SerialStepper(RunnerStepper):
         self._follow_copies()
         return results
 
-    def vet_copies(self, inputs: Leaves) -> None:
-        self.copies.each({index: methodcaller("vet", _row(inputs, index)) for index in self.checks_inputs})
+    def check_copy_inputs(self, inputs: Leaves) -> None:
+        self.copies.each({index: methodcaller("check_inputs", _row(inputs, index)) for index in self.checks_inputs})
 
     def report_progress(self, progress: MutableSequence[int]) -> None:
         self.copies.progress = progress
@@ -135,8 +135,8 @@ class RowsStepper(SerialStepper):
     ) -> None:
         super().__init__(env, run, specs, profiles, copies)
         steppers = cast(list[RowStepper], copies.steppers)
-        self._rows = Rows(steppers, self.home, shared, copies.progress, copies.first_index)
-        self.borrowed = self._rows.borrowed if self.home is self.specs else frozenset()
+        self._rows = Rows(steppers, self.compute_specs, shared, copies.progress, copies.first_index)
+        self.reused_keys = self._rows.reused_keys if self.compute_specs is self.specs else frozenset()
 
     def report_progress(self, progress: MutableSequence[int]) -> None:
         self.copies.progress = self._rows.progress = progress
@@ -152,9 +152,6 @@ class RowsStepper(SerialStepper):
             outcome = self._rows.reset(self, masks, inputs, options)
         self._follow_copies()
         return outcome
-
-    def _showing(self) -> Leaves:
-        return self._rows.showing(self.specs)
 
 
 def _row(leaves: Mapping[Any, Any], index: int) -> dict[Any, Any]:

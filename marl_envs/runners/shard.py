@@ -21,11 +21,11 @@ from marl_envs.transfer import moved
 from marl_envs.workers import SharedTensors, heartbeat, progress
 
 
-class News(NamedTuple):
-    """What has no place in the shared memory, which was laid out when the copies were new."""
+class Changes(NamedTuple):
+    """The part of a worker's answer that does not fit in the shared memory, whose layout was fixed at start-up."""
 
     specs: list[EnvSpecs] | None
-    """Those of each copy, if any have changed."""
+    """The specs of each copy, if any of them have changed."""
     final: Arrays
     """The late info of a step's results, if something was reset after it."""
     latest: Arrays
@@ -47,55 +47,54 @@ class Shard:
         self._exchange = exchange = Exchange(shared, own, self._span)
         direct = {key: exchange.latest[key] for key in plain_observations(own) if rows}
         for array in direct.values():
-            array.fill(0)  # A worker before us may have left values.
-        profiles = [replace(profile, seed=None) for profile in self.profiles()]  # The parent sees to their seeds.
+            array.fill(0)  # A worker that this one replaces may have left values.
+        profiles = [replace(profile, seed=None) for profile in self.profiles()]  # The parent seeds the copies.
         arguments = (RowsStepper, self._copies, direct) if rows else (SerialStepper, self._copies)
         self._runner = Runner(own.tree, profiles, False, *arguments)
         self._stepper = cast(SerialStepper, stepper_of(self._runner))
         self._first_specs, self._reported = self._stepper.specs, self._stepper.copy_specs
         self._direct = direct.keys()
 
-    def vet(self) -> None:
-        self._stepper.vet(self._inputs())
+    def check_inputs(self) -> None:
+        self._stepper.check_inputs(self._inputs())
 
-    def step(self) -> News | None:
+    def step(self) -> Changes | None:
         latest = self._publish(self._stepper.step(self._inputs()))
-        self._exchange.went_on.fill(False)
-        return self._news({}, latest)
+        self._exchange.was_reset.fill(False)
+        return self._changes({}, latest)
 
-    def step_and_reset(self) -> News | None:
+    def step_and_reset(self) -> Changes | None:
         stepper, exchange, inputs = self._stepper, self._exchange, self._inputs()
         late = self._publish(results := stepper.step(inputs))
         masks = stepper.due()
-        exchange.went_on.fill(masks is not None)
+        exchange.was_reset.fill(masks is not None)
         if masks is None:
-            return self._news({}, late)
+            return self._changes({}, late)
         for key, array in exchange.latest.items():
             exchange.final[key][...] = array
-        return self._news(late, self._publish(stepper.reset(masks, stepper.specs.carried_inputs(inputs, results), {})))
+        return self._changes(
+            late, self._publish(stepper.reset(masks, stepper.specs.carried_inputs(inputs, results), {}))
+        )
 
-    def reset(self, others: Leaves | None = None, options: Mapping[str, Any] | None = None) -> News | None:
+    def reset(self, others: Leaves | None = None, options: Mapping[str, Any] | None = None) -> Changes | None:
         """Reset under the shared masks. `others` holds the caller's leaves that have no place in shared memory."""
         exchange = self._exchange
         masks = {key: mask.copy() for key, mask in exchange.masks.items()}
         inputs = {key: value for key, value in self._inputs().items() if exchange.given[key][0]}
-        return self._news({}, self._publish(self._stepper.reset(masks, inputs | (others or {}), options or {})))
+        return self._changes({}, self._publish(self._stepper.reset(masks, inputs | (others or {}), options or {})))
 
-    def each(self, calls: Mapping[int, Call]) -> tuple[list[Any], News | None]:
+    def each(self, calls: Mapping[int, Call]) -> tuple[list[Any], Changes | None]:
         """Return the result of a call on the stepper at each of these indices of the whole batch."""
         results = []
         for index, call in calls.items():
             heartbeat()
             results += self._copies.each({index - self._span.start: call})
-        self._stepper.map_inner({})  # Takes up any change to the copies' specs.
-        return results, self._news({}, {})
+        self._stepper.map_inner({})  # This calls no copy, but updates the runner's specs from theirs.
+        return results, self._changes({}, {})
 
     def load_episodes(self, saved: State) -> None:
         """Take our rows of the parent's episodes, after the copies have been restored."""
         self._stepper.load_episodes(saved)
-        current = self._stepper.state.current
-        for key in current.keys() & self._stepper.specs.action_masks.values():  # An older state may lack them.
-            self._exchange.latest[key][...] = current[key].cpu().numpy()
 
     def close(self) -> None:
         self._copies.close()
@@ -118,25 +117,25 @@ class Shard:
         self._exchange.write(self._exchange.latest, leaves, leaves.keys() - self._direct - late.keys())
         return late
 
-    def _news(self, final: Arrays, latest: Arrays) -> News | None:
+    def _changes(self, final: Arrays, latest: Arrays) -> Changes | None:
         changed, self._reported = self._stepper.copy_specs is not self._reported, self._stepper.copy_specs
         specs = [each.tree for each in self._reported] if changed else None
-        return News(specs, final, latest) if changed or final or latest else None
+        return Changes(specs, final, latest) if changed or final or latest else None
 
 
 def rebuilt(
     build: Callable[[], Shard],
     specs: EnvSpecs,
     attachment: tuple[SharedTensors, EnvSpecs, bool],
-    changes: Sequence[Mapping[int, Call]],
+    settings: Sequence[Mapping[int, Call]],
 ) -> Shard:
-    """Build the successor of a lost shard, whose copies had `specs` when they were new, and bring it up to date."""
+    """Build the replacement of a dead worker's shard, check it against the original `specs`, and apply `settings`."""
     shard = build()
     if found := [difference for profile in shard.profiles() for difference in specs.differences(profile.specs)]:
         raise ValueError(
             f"After a restart the factory gave other specs than before: {'; '.join(dict.fromkeys(found))}."
         )
     shard.attach(*attachment)
-    for calls in changes:
+    for calls in settings:
         shard.each(calls)
     return shard

@@ -113,7 +113,7 @@ class GymEnv(ReplayedEnv):
 
 
 def _probe(game: Any, name: str, multi_agent: bool | None, **settings: Any) -> Probe:
-    """Try `game` as many agents where it may be that. One agent may have Tuple spaces too: only a step can tell."""
+    """Find out if `game` has one agent or many. A single agent may have Tuple spaces too, so it can take a step."""
     settings |= {"simulator": game, "name": name, "state": False}
     if multi_agent or (multi_agent is None and agent_places(game)):
         many = Probe(agents := ManyAgents(game, name), ManyAgentsDriver, needs_step=True, **settings)

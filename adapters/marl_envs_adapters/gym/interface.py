@@ -122,7 +122,7 @@ class ManyAgents(OneAgent):
         return step._replace(observations={**step.observations, **blanks})
 
     def _joint(self, actions: dict[Any, Any]) -> Any:
-        """Return an entry for everyone, ended or not. A game with RLlib's "__all__" goes through those it is given."""
+        """Return an action for every agent, ended or not. An RLlib game ("__all__") gets only those of live agents."""
         if len(actions) < len(self.possible_agents):
             sent = _Idle(self)
             sent.update(actions)

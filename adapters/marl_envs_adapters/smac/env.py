@@ -30,7 +30,7 @@ class SmacEnv(SuiteEnv):
 
     _pays_the_team = _shares_info = True
     _new_seed: int | None = None
-    """The user's seed, until the next reset. It would change the open episode if the generators took it at once."""
+    """A seed that waits for the next reset. Seeding the simulator at once would change the open episode."""
 
     def __init__(
         self, simulator: Any, *, episode_limit: int | None = None, seed: int | None = None, **keywords: Any

@@ -51,7 +51,7 @@ class Battle:
         return np.asarray(self._source.get_state(), np.float32)
 
     def seed_from_outside(self, seed: int) -> None:
-        """Seed a simulator that takes a seed only when it is built, as if it had been built with this one."""
+        """Seed a simulator that takes a seed only in its constructor, as if it had been built with `seed`."""
         if self.starcraft:
             self.starcraft.relaunch_with(seed)
         if not self._takes_seeds:
@@ -87,7 +87,7 @@ class Battle:
             # SMAC marks its limit only with `continuing_episode=True`, and many simulators copy that.
             truncated = not won and (at_limit and bool(alive) if result.timed_out is None else result.timed_out)
         terminated = result.done and not truncated
-        # Only the simulator ends a battle, whatever its masks say. Nobody joins on the last step.
+        # Only the simulator ends a battle, even if its masks show no live unit. No agent joins on the last step.
         alive = [agent for agent in alive if agent in actions or not (terminated or truncated)] or list(actions)
         self.agents, present = alive, {*actions, *alive}
         observations, infos = self._report(present, result.info | {"battle_won": won})

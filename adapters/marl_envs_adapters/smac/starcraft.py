@@ -6,7 +6,7 @@ from marl_envs_adapters._games.quirks import layers, runs_starcraft
 
 
 class StarCraft:
-    """Controls when `core`, a `StarCraft2Env`, launches the game. Its reset does so while no episode has ended."""
+    """Controls when `core`, a `StarCraft2Env`, launches the game, which it does at a reset if no episode has ended."""
 
     def __init__(self, core: Any) -> None:
         self._core = core
