@@ -59,7 +59,7 @@ def specs_changed_since(sealed: Mapping[str, Any], source: Mapping[str, str]) ->
     return changed
 
 
-def current_observation(stepper: Any, saved: State) -> State:
+def current_observation(stepper: Any, saved: Mapping[Any, Any]) -> dict[Any, Any]:
     """Return the `saved` observation of a `Stepper` whose simulators have been loaded, with the keys of today's specs.
 
     The keys that `specs_changed_since` allows to differ are read from the simulators instead.
@@ -73,7 +73,7 @@ def current_observation(stepper: Any, saved: State) -> State:
     return kept if kept.keys() >= specs.keys() - stepper.specs.info.keys() else _observed_inside(stepper) | kept
 
 
-def _observed_inside(stepper: Any) -> State:
+def _observed_inside(stepper: Any) -> dict[Any, Any]:
     """Return the observations in a `RowEnv`'s arrays, or those of the envs inside a wrapper or a runner."""
     specs = stepper.specs
     keys = specs.observations.keys() - specs.info.keys()
