@@ -12,7 +12,7 @@ from marl_envs.objects.places import ABSENT, Path, Place, attributes, is_attribu
 from marl_envs.objects.snapshot import contents, equal, write
 from marl_envs.saving import unpacked
 from marl_envs_adapters._games.episode import packed
-from marl_envs_adapters._games.holdings import Holdings
+from marl_envs_adapters._games.holdings import BUFFERS, Holdings
 from marl_envs_adapters._games.quirks import is_bundled, layers
 
 Record = dict[Path, tuple[Any, Any]]
@@ -105,6 +105,8 @@ class Carryover:
                 # Only the next reset will show whether one that the first reset has made lasts.
                 if old is new or (before is self.first and (old is None or old is ABSENT)):
                     self.used_up[path] = old is new
+            elif isinstance(new, BUFFERS):
+                self.used_up |= {path: before is not self.first} if old is new and was != held else {}
             elif _is_value(new):
                 # A flag that flips once may stand for a native object that has been set up, so only later flips count.
                 if _is_number(new) or not (holdings.hidden and (after_trial or self.resets_to_watch > 1)):
@@ -166,8 +168,9 @@ class Carryover:
 def _record(holdings: Holdings) -> Record:
     """Classes and functions are left out, so that an env that keeps a record can still be pickled."""
     snapshot = holdings.snapshot()
+    held = snapshot.contents | {path: bytes(own) for path, own in holdings.hidden.items() if isinstance(own, BUFFERS)}
     return {
-        path: (... if kind_of(value) in ("namespace", "function") else value, snapshot.contents.get(path, ABSENT))
+        path: (... if kind_of(value) in ("namespace", "function") else value, held.get(path, ABSENT))
         for path, value in snapshot.values.items()
     }
 

@@ -1,5 +1,6 @@
 """Lists what a user's game holds and calls, in order to tell what can safely be done with it."""
 
+import array
 import io
 import math
 import sys
@@ -9,10 +10,11 @@ from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from marl_envs.objects.code import Reach, is_library, is_shared, module_of, names
-from marl_envs.objects.places import Path, Place, is_plain, is_transparent, kind_of
+from marl_envs.objects.places import ABSENT, Path, Place, is_plain, is_transparent, kind_of
 from marl_envs.objects.snapshot import Snapshot
 from marl_envs_adapters._games.quirks import is_bundled, layers
 
+BUFFERS = (bytearray, array.array)
 _HOOKS = "reset step seed observe last state action_space observation_space get_obs get_state get_avail_actions"
 _MOST_PLACES, _MOST_ENTRIES, _MOST_BYTES = 20_000, 300, 2**20
 
@@ -21,7 +23,7 @@ _STATELESS = frozenset({"lock", "RLock", "Surface", "Font", "Clock", "datetime",
 _SHARING = {"_queue", "mmap"} | {
     f"multiprocessing.{name}" for name in ("queues", "sharedctypes", "shared_memory", "managers", "heap")
 }
-# In the next three sets, a name that ends in a dot stands for a whole module.
+# In the sets below, a name that ends in a dot stands for a whole module.
 _SIDE_EFFECTS = frozenset(
     {"print", "input", "sleep", "wait", "exit", "open", "write", "write_text", "write_bytes", "writerow", "writerows"}
     | {"touch", "mkdir", "unlink", "save", "savez", "savetxt", "dump", "tofile", "to_csv", "add_scalar", "execute"}
@@ -29,6 +31,8 @@ _SIDE_EFFECTS = frozenset(
     | {"os.", "posix.", "nt.", "shutil.", "subprocess.", "socket.", "signal.", "logging.", "threading."}
 )
 _FETCHING = frozenset({"fetchone", "fetchmany", "fetchall", "recv", "urlopen"})
+_READING = frozenset({"read", "readline", "read_text", "load"})
+_WRITING = frozenset({"write", "write_text", "dump", "save", "unlink", "rename"})
 _UNSEEDED = frozenset({"urandom", "SystemRandom", "secrets.", "uuid.", "time.", "datetime."})
 
 
@@ -55,7 +59,9 @@ class Holdings:
             self.hidden |= {path: own for path, place in self.places.items() if isinstance(own := place.get(), Queue)}
         self.sources = {path: own for path, own in self.hidden.items() if _is_source(own) or isinstance(own, Queue)}
         """The iterators, queues and shared memory from which the game may take its episodes."""
-        self.takes_entries = bool(self.sources or self.calls & _FETCHING)
+        keeps_a_file = self.calls & _READING and self.calls & _WRITING
+        has_buffer = any(isinstance(value, BUFFERS) for value in self.hidden.values())
+        self.takes_entries = bool(self.sources or self.calls & _FETCHING or keeps_a_file or has_buffer)
         """Whether the game may use up an entry that nothing can put back."""
         self.has_native = not all(map(is_bundled, self.hidden.values()))
         has_window = getattr(getattr(game, "unwrapped", game), "render_mode", None) == "human"
@@ -65,6 +71,14 @@ class Holdings:
     def snapshot(self) -> Snapshot:
         """Record everything but the hidden objects and the very large arrays."""
         return Snapshot(self.places, lambda _, value: id(value) not in self._unread)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Put `snapshot` back, and remove the attributes that the game has since given to a class or a function."""
+        snapshot.restore()
+        for path, place in Holdings(self.places[()].get()).places.items():
+            is_new = path not in self.places and path[:-1] in self.places and path[-1] in self.assigned
+            if is_new and kind_of(place.owner) in ("namespace", "function"):
+                place.set(ABSENT)
 
     def outside_influence(self) -> str | None:
         """Name something other than its seed and its actions on which the game's episodes may depend."""

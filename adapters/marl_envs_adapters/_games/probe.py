@@ -93,7 +93,9 @@ class Probe:
                 with self._trying(copied, holdings) as starter:
                     self._play(starter, with_trial=not holdings.has_side_effects)
                 self._compare_streams(partial(self._trying, copied, holdings))
-                return
+                if self.error is None:
+                    return
+        self.error = None
         self.takes_entries, self.carryover.resets_to_watch = in_reset.takes_entries, _WATCHED_RESETS
         self.starter.reseed = _seeds_at_every_reset(self.simulator)
         leaves_a_trace = holdings.has_native or in_reset.has_side_effects
@@ -126,7 +128,7 @@ class Probe:
             self.carryover.learn(self.simulator, self.carryover.first)
             self.carryover.write(self.carryover.saved(self.carryover.first))
         else:
-            snapshot.restore()
+            holdings.restore(snapshot)
 
     @contextmanager
     def _trying(self, copied: tuple[Any, Any] | None, holdings: Holdings) -> Iterator[Starter]:
@@ -137,7 +139,7 @@ class Probe:
                 game, simulator = trial.deep_copy(copied) if copied else (self.game, self.simulator)
                 yield Starter(game, self.driver, simulator, self.generators, self.name)
         finally:
-            snapshot.restore()
+            holdings.restore(snapshot)
 
     def _start(self, starter: Starter, seed: int = 0) -> Start:
         """Reset a game. The seed is fixed by default, so that all copies in a batch get the same specs."""

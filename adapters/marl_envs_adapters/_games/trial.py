@@ -14,7 +14,7 @@ from marl_envs_adapters._games.action_masks import end_to_end
 from marl_envs_adapters._games.conventions import MASK, Step
 from marl_envs_adapters._games.holdings import Holdings
 from marl_envs_adapters._games.info import numeric
-from marl_envs_adapters._games.quirks import runs_starcraft
+from marl_envs_adapters._games.quirks import layers, runs_starcraft
 from marl_envs_adapters._games.spaces import Field, Tree, branches, flattened
 
 MOST_STEPS = 100
@@ -42,7 +42,9 @@ def faithful_copy(game: Any, simulator: Any, holdings: Holdings) -> tuple[Any, A
         return None
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         copied = deep_copy((game, simulator))
-        if set(map(id, hidden)).isdisjoint(map(id, Holdings(copied[1]).hidden.values())):
+        # A lambda that the game made in its constructor still refers to the original.
+        originals = {*map(id, hidden), *map(id, layers(simulator))}
+        if originals.isdisjoint(id(place.get()) for place in Holdings(copied[1]).places.values()):
             return copied
     return None
 

@@ -43,7 +43,27 @@ def from_a_table():
     return lambda: table.execute("insert into taken values (0) returning rowid - 1").fetchall()[0][0]
 
 
+def counting_in(buffer):
+    def take():
+        buffer[0] += 1
+        return buffer[0] - 1
+
+    return take
+
+
+def from_a_new_class_attribute():
+    class Count:
+        pass
+
+    def take():
+        Count.taken = getattr(Count, "taken", -1) + 1
+        return Count.taken
+
+    return take
+
+
 SOURCES = {
+    "array.array": lambda: counting_in(array.array("i", [0])),
     "SimpleQueue": lambda: filled(queue.SimpleQueue()),
     "Queue": lambda: filled(queue.Queue()),
     "generator": lambda: partial(next, (level for level in range(20))),
@@ -55,6 +75,9 @@ SOURCES = {
     "shared Value": lambda: counting(multiprocessing.Value("i")),
     "shared RawValue": lambda: counting(multiprocessing.RawValue("i")),
 }
+
+
+OTHER_SOURCES = {"table": from_a_table, "class": from_a_new_class_attribute, "list": lambda: counting_in([0])}
 
 
 class Declared(gymnasium.Env):
@@ -107,13 +130,24 @@ def levels(batch):
 
 
 @pytest.mark.parametrize("game", GAMES)
-@pytest.mark.parametrize("source", [*SOURCES, "table"])
+@pytest.mark.parametrize("source", SOURCES | OTHER_SOURCES)
 def test_the_first_episodes_take_the_first_entries(source, game):
     for built_with, reset_with in ((None, None), (3, None), (None, 4)):
-        env = GAMES[game](game(SOURCES.get(source, from_a_table)()), seed=built_with)
+        env = GAMES[game](game((SOURCES | OTHER_SOURCES)[source]()), seed=built_with)
         if reset_with:
             env.set_seed(reset_with)
         assert levels(env.rollout(3, break_when_any_done=False)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("game", GAMES)
+def test_so_does_a_game_that_keeps_its_place_in_a_file(game, tmp_path):
+    def take():
+        level = int(file.read_text())
+        file.write_text(str(level + 1))
+        return level
+
+    (file := tmp_path / "place").write_text("0")
+    assert levels(GAMES[game](game(take)).rollout(3, break_when_any_done=False)) == [0, 1, 2]
 
 
 RUNS = {
