@@ -28,7 +28,8 @@ _MOST_NOTED = 4
 class Carryover:
     """Reads and writes the slots in which `game` carries values over, so that an episode can be started again.
 
-    The slots are learnt by comparing one start of the game, or of a copy of it, with the next.
+    A slot is the path to such a value, as `("sampler", "cursor")` is for `game.sampler.cursor`. The slots are learnt by
+    comparing one start of the game, or of a copy of it, with the next.
     """
 
     def __init__(self, game: Any, holdings: Holdings | None) -> None:
@@ -166,7 +167,7 @@ class Carryover:
 
 
 def _record(holdings: Holdings) -> Record:
-    """Classes and functions are left out, so that an env that keeps a record can still be pickled."""
+    """Record all that a game holds. Classes and functions are left out, so that the env can still be pickled."""
     snapshot = holdings.snapshot()
     held = snapshot.contents | {path: bytes(own) for path, own in holdings.hidden.items() if isinstance(own, BUFFERS)}
     return {

@@ -6,11 +6,11 @@ import math
 import sys
 from collections.abc import Iterator
 from queue import Queue
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from marl_envs.objects.code import Reach, is_library, is_shared, module_of, names
-from marl_envs.objects.places import ABSENT, Path, Place, is_plain, is_transparent, kind_of
+from marl_envs.objects.places import Path, Place, is_plain, is_transparent, kind_of
 from marl_envs.objects.snapshot import Snapshot
 from marl_envs_adapters._games.quirks import is_bundled, layers
 
@@ -46,6 +46,7 @@ class Holdings:
         """The globals and attributes that the code names, and the true names of the objects that it reaches."""
         self.is_complete = True
         """Whether every object has been listed, and none is too large to copy."""
+        self._attribute_names: list[tuple[Any, set[str]]] = []
         self._skipped, self._unread = ("render", "close", skipped), set[int]()
         reach = Reach({"game": game}, _HOOKS.split(), enter=self._enter, limit=_MOST_PLACES)
         self.is_complete &= reach.complete
@@ -75,10 +76,9 @@ class Holdings:
     def restore(self, snapshot: Snapshot) -> None:
         """Put `snapshot` back, and remove the attributes that the game has since given to a class or a function."""
         snapshot.restore()
-        for path, place in Holdings(self.places[()].get()).places.items():
-            is_new = path not in self.places and path[:-1] in self.places and path[-1] in self.assigned
-            if is_new and kind_of(place.owner) in ("namespace", "function"):
-                place.set(ABSENT)
+        for owner, known in self._attribute_names:
+            for name in (vars(owner).keys() - known) & self.assigned:
+                delattr(owner, name)
 
     def outside_influence(self) -> str | None:
         """Name something other than its seed and its actions on which the game's episodes may depend."""
@@ -96,6 +96,8 @@ class Holdings:
         if kind in ("function", "wrapper") and place.key in self._skipped:
             return False
         self.calls.update(_true_names(value))
+        if isinstance(value, type | FunctionType) and not is_library(module_of(value)):
+            self._attribute_names.append((value, set(vars(value))))
         if kind in ("array", "tensor") and math.prod(value.shape) * value.itemsize > _MOST_BYTES:
             self.is_complete = False
         elif kind in ("list", "tuple", "dict", "set") and len(value) > _MOST_ENTRIES:
