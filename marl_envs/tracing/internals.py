@@ -38,7 +38,7 @@ def traits(op: Any) -> Traits:
         composite=torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"),
         view=op.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view",
         mutates=schema.is_mutable,
-        pointwise=torch.Tag.pointwise in tags or name in ("floor_divide", "rsub"),
+        pointwise=torch.Tag.pointwise in tags or name in ("floor_divide", "rsub", "__lshift__", "__rshift__"),
         random=torch.Tag.nondeterministic_seeded in tags,
         sized=torch.Tag.dynamic_output_shape in tags,
         several=len(schema.returns) > 1 or isinstance(schema.returns and schema.returns[0].type, torch.ListType),
@@ -68,23 +68,32 @@ def out_of_place(op: Any) -> Any:
 
 
 class Intercept(TorchDispatchMode):
-    """While entered, this thread's tensor operations go to `run(op, args, kwargs)`."""
+    """While entered, this thread's tensor operations go to `run(op, args, kwargs)`.
 
-    def __init__(self, run: Callable[..., Any]) -> None:
+    `nested` is for operations that `run` itself starts.
+    """
+
+    def __init__(self, run: Callable[..., Any], nested: bool = False) -> None:
         super().__init__()
-        self._run = run
+        self._run, self._nested = run, nested
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
     def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.is_inference_mode_enabled() and traits(func).composite:
-            # Autograd's layer, which breaks these up at other times, is skipped in inference mode.
+        if (self._nested or torch.is_inference_mode_enabled()) and traits(func).composite:
+            # Autograd's layer, which breaks these up at other times, is skipped in inference mode and inside `run`.
             with self:
                 return func.decompose(*args, **kwargs or {})
         with torch._C.DisableTorchFunction():  # what `run` does is not the scenario's doing
             return self._run(func, args, kwargs or {})
+
+
+def all_true(mask: Tensor) -> bool:
+    """Return whether a mask is all True, unseen by `Intercept`."""
+    with torch._C._DisableTorchDispatch():
+        return bool(mask.all())
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -1,7 +1,8 @@
 """A linear layer and its gradients, recorded with the batch as the last axis.
 
-torch flattens a layer's input to `[rows, features]`, which hides the batch. Each of `LAYERS` takes the graph and an
-operator's arguments, looks at them as they were before that, and returns None to have the operator recorded as it is.
+torch flattens a layer's input to `[rows, features]`, which hides the batch. Each function in `LAYERS` takes the graph
+and an operator's arguments, and recovers the shapes that they had before. It returns None to have the operator
+recorded as it is.
 """
 
 import math
@@ -14,19 +15,21 @@ from marl_envs.tracing.views import View
 
 
 def _unflattened(graph: Graph, rows: View) -> Value | None:
-    """Return `[..., features]`, with the batch among its axes, of which `rows` is the flat form."""
+    """Return the matrix `rows` as `[..., features]`, if the batch can be found among the leading axes."""
     if len(rows.shape) != 2 or 0 in rows.shape:
         return None
     moves, spans = rows.moves, list[range]()
-    while moves and moves[-1][:2] == ("slice", 1):  # such as the gates of a recurrent cell
+    while moves and moves[-1][:2] == ("slice", 1):  # A recurrent cell slices its gates like this.
         moves, spans = moves[:-1], [moves[-1][2], *spans]
     value = views.read(graph, rows._replace(moves=moves))
     if moves and moves[-1][0] == "reshape":
-        features, value = value.shape[1], views.read(graph, rows._replace(moves=moves[:-1]))
-        if features == 1 and value.shape[-1:] != (1,):
-            value = graph.reshape(value, (*value.shape, 1))
-        if value.shape[-1:] != (features,):
-            return None
+        (count, features), value = value.shape, views.read(graph, rows._replace(moves=moves[:-1]))
+        # Keep the leading axes that make up the rows. The others were merged into the features or split off from them.
+        lead = value.shape
+        while count % math.prod(lead):
+            lead = lead[:-1]
+        rest = count // math.prod(lead)
+        value = graph.reshape(value, (*lead, *[rest] * (rest > 1), features))
     for span in spans:
         value = graph.slice(value, len(value.shape) - 1, span)
     return value if graph.batch in value.shape[:-1] else None
@@ -34,7 +37,7 @@ def _unflattened(graph: Graph, rows: View) -> Value | None:
 
 class Rows(NamedTuple):
     axes: Shape
-    """Those that were flattened."""
+    """The axes that were flattened into rows."""
     operands: Any
 
 
@@ -57,7 +60,7 @@ def row_by_row(graph: Graph, operands: Any) -> Rows | None:
 
 
 def _mm(graph: Graph, left: View, right: View) -> Value | None:
-    if left.moves[-1:] == (("permute", (1, 0)),):  # a weight's gradient, which sums over the rows
+    if left.moves[-1:] == (("permute", (1, 0)),):  # This is a weight's gradient, which sums over the rows.
         one, other = (
             _unflattened(graph, View(left.buffer, left.moves[:-1], left.shape[::-1])),
             _unflattened(graph, right),

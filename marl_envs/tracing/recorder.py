@@ -20,6 +20,7 @@ from torch import Tensor
 from marl_envs.tracing import internals, views
 from marl_envs.tracing.axes import ALONG_AN_AXIS
 from marl_envs.tracing.graph import Graph, Node, Value, aten, leaves, swap
+from marl_envs.tracing.indexing import Indexing
 from marl_envs.tracing.internals import Traits
 from marl_envs.tracing.layers import LAYERS, row_by_row
 from marl_envs.tracing.refusal import NotCompilable, current_line
@@ -32,6 +33,7 @@ TOO_LARGE = "has too many operations to compile in good time"
 _SHAPED_LIKE = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
 _INDEXING = {"embedding", "gather", "scatter", "scatter_add", "scatter_reduce"}
 _INDEXING |= {"index_select", "index_add", "index_copy", "index_fill"}
+_DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}  # For integers on a CPU, a zero divisor raises an error.
 _REDUCTIONS = {
     "sum": aten.sum.dim_IntList,
     "mean": aten.mean.dim,
@@ -105,6 +107,8 @@ class Recorder:
         self._forced, self._visits = answers or {}, Counter[str]()
         self._numbers = {id(tensor): number for number, tensor in enumerate(sources)}
         self._views: dict[int, tuple[weakref.ref[Tensor], View]] = {}
+        self.indexing = Indexing(self.read, self.require)
+        self._decompositions = ALONG_AN_AXIS | self.indexing.operators
 
     def refuse(self, refusal: NotCompilable) -> None:
         self.refusal = self.refusal or refusal
@@ -145,19 +149,29 @@ class Recorder:
     def is_constant(self, tensor: Tensor) -> bool:
         return self.read(tensor).node.data is not None
 
+    def require(self, mask: Tensor) -> None:
+        """Leave to the eager step any step on which `mask` is not all True."""
+        self._require(self.read(mask).node)
+
+    def _require(self, node: Node) -> None:
+        if node.data is None:
+            everywhere = self.graph.add(aten.all.dims, (node, list(range(len(node.shape)))), (), torch.bool)
+            self.branches.append(Branch(everywhere if node.shape else node, True, ""))
+
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operation for real, and record it."""
         if self.paused or self.refusal:
             return op(*args, **kwargs)
         traits = internals.traits(op)
         self.guarded(self._prepare, traits, args, kwargs)
+        parts = self.guarded(self._decompose, traits, args, kwargs)
         try:
             result = op(*args, **kwargs)
         except Exception:
             self.refuse(NotCompilable(f"catches an error of {traits.name}(), which may depend on the data"))
             raise
         branches = len(self.branches)
-        self.guarded(self._record, op, traits, args, kwargs, result)
+        self.guarded(self._record, op, traits, args, kwargs, result, parts)
         return self.branches[-1].answer if len(self.branches) > branches and isinstance(result, bool) else result
 
     def guarded(self, work: Callable[..., Any], *args: Any) -> Any:
@@ -177,7 +191,16 @@ class Recorder:
         if traits.mutates and isinstance(args[0], Tensor):
             self.view(args[0])  # so that a source is copied before it is overwritten
 
-    def _record(self, op: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def _decompose(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """Record simpler operators in place of this one, if there are any, and return their results."""
+        function = self._decompositions.get(traits.name.removesuffix("_"))
+        tensors = list(leaves(args, Tensor)) if function and not any(True for _ in leaves(kwargs, Tensor)) else []
+        if not (function and tensors and args[0].ndim and all(map(Tensor.numel, tensors))):
+            return []
+        with torch.no_grad(), internals.Intercept(self.run, nested=True):
+            return [] if all(map(self.is_constant, tensors)) else list(leaves([function(*args, **kwargs)], Tensor))
+
+    def _record(self, op: Any, traits: Traits, args: Any, kwargs: Any, result: Any, parts: list[Tensor]) -> None:
         name, graph = traits.name, self.graph
         results = list(leaves([result], Tensor))
         if traits.foreign or (traits.mutates and (not results or result is not args[0])) or "batch_norm" in name:
@@ -186,7 +209,10 @@ class Recorder:
             raise NotCompilable(f"runs a network in {result.dtype}, which gains nothing by compiling on the CPU")
         if not results and not any(True for _ in leaves(args, Tensor)):
             return  # a question about dtypes, such as promote_types()
-        if name == "native_dropout":
+        if parts:
+            for tensor, part in zip(results, parts, strict=True):
+                self._keep(traits, tensor, graph.reshape(self.read(part), tuple(tensor.shape)))
+        elif name == "native_dropout":
             self._dropout(op, traits, args, result)
         elif traits.random:
             self._keep(traits, result, self._draw(op, traits, args, kwargs, result))
@@ -284,6 +310,8 @@ class Recorder:
             return [graph.constant(result) for result in results]
         if indices or name in _INDEXING:
             args = self._in_range(name, args)
+        if name in _DIVISIONS and not dtype.is_floating_point and result.is_cpu and isinstance(args[1], Value):
+            self._require(graph.pointwise(aten.ne.Scalar, (args[1], 0), args[1].shape, torch.bool).node)
         if name in ("clone", "_to_copy"):
             return [graph.cast(args[0], dtype)]
         if name in ("copy_", "fill_", "zero_"):
@@ -303,14 +331,9 @@ class Recorder:
                 tiny = swap(args, Value, lambda value: torch.ones([1] * len(value.shape), dtype=value.node.dtype))
                 dtype = op(*tiny, **kwargs).dtype
             return [graph.pointwise(op, args, shape, dtype, **kwargs)]
-        if name in ALONG_AN_AXIS and (along := ALONG_AN_AXIS[name](graph, *args, **kwargs)) is not None:
-            return [graph.reshape(along, shape)]
-        computed = self._as_it_is(op, args, kwargs, result) if name not in _REDUCTIONS or len(results) > 1 else []
-        if name in ("min", "max") and len(results) > 1 and (at := ALONG_AN_AXIS[f"arg{name}"](graph, *args, **kwargs)):
-            computed[1] = graph.reshape(at, shape)
-        if name in _REDUCTIONS:
-            computed[:1] = self._reduce(op, args, kwargs, results)
-        return computed
+        if name in _REDUCTIONS and len(results) == 1:
+            return self._reduce(op, args, kwargs, results)
+        return self._as_it_is(op, args, kwargs, result)
 
     def _in_range(self, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Make an index that is out of range a branch, and clamp it. In a GPU's kernel it would end the process."""
@@ -320,9 +343,7 @@ class Recorder:
             if index is None or index.node.data is not None or _is_mask(index) or 0 in index.shape:
                 return index
             clamped = graph.pointwise(aten.clamp.default, (index, low, high - 1), index.shape, index.node.dtype)
-            same = graph.pointwise(aten.eq.Tensor, (clamped, index), index.shape, torch.bool).node
-            everywhere = graph.add(aten.all.dims, (same, list(range(len(same.shape)))), (), torch.bool)
-            self.branches.append(Branch(everywhere, True, ""))
+            self._require(graph.pointwise(aten.eq.Tensor, (clamped, index), index.shape, torch.bool).node)
             return clamped
 
         if name == "embedding":

@@ -104,24 +104,28 @@ def test_floats(dtype):
     assert check(functions, *pairs(EDGES, dtype)) == set()
 
 
-@pytest.mark.parametrize("dtype", [pytest.param(torch.int32, marks=pytest.mark.slow), torch.int64])
+@pytest.mark.parametrize(
+    "dtype", [torch.int64, *(pytest.param(x, marks=pytest.mark.slow) for x in (torch.int32, torch.int16, torch.uint8))]
+)
 def test_integers(dtype):
     functions = ANY_NUMBER | by_name("bitwise_not", "bitwise_and bitwise_or bitwise_xor")
     functions |= {
         "floor": lambda a, b: a // 3,
         "trunc": lambda a, b: a.div(3, rounding_mode="trunc"),
-        "cumsum": lambda a, b: a.cumsum(0) + (b > 0).cumsum(1),
+        "by a tensor": lambda a, b: torch.stack([a // (b := b + (b == 0)), a % b, a.fmod(b), 7 % b]),
+        "shifts": lambda a, b: torch.stack([a << b, a >> b, a << 3, a >> 1]),
+        "cumsum": lambda a, b: a.cumsum(0) + (b > 0).cumsum(1) + b.cumsum(1, dtype=dtype) + a.cumsum(0, dtype=dtype),
+        "out of range": lambda a, b: torch.stack([a == -1, a < 300, a + 200 > b, a.to(torch.int8) > 0]),
+        "first": lambda a, b: (a * b).argmax(1) + 20 * (a - b).min(1).indices,
         "masks": lambda a, b: ((a > 0) + (b > 0)) * ~(a > b) ^ ((a > 1) == (b > 1)),
     }
     values = [0, 1, -1, 2, 3, -3, -4, 7, 100, torch.iinfo(dtype).max, torch.iinfo(dtype).min + 1]
-    assert check(functions, *pairs(values, dtype)) == set()
+    assert check(functions, *(each.to(dtype) for each in pairs(values, torch.int64))) == set()
 
 
 def test_what_has_no_loop_is_left_to_torch():
     functions = {
         "half": lambda a, b: torch.cat([a.half() * 2, b.half()], 1).float() + 1,
-        "bytes": lambda a, b: (a.to(torch.uint8) + 250).long() + a.to(torch.int8).float() + b.to(torch.int16).bool(),
-        "by a tensor": lambda a, b: a // (b * b + 1) + a % -3,
         "options": lambda a, b: (a / 7).round(decimals=1) + F.gelu(b / 7, approximate="tanh"),
         "some of several": lambda a, b: torch.ops.aten.convolution_backward(
             a[None, None] / 9,
@@ -136,20 +140,56 @@ def test_what_has_no_loop_is_left_to_torch():
             1,
             [False, True, True],
         )[2],
-        "several": lambda a, b: (a - b).sort(1).values,
+        "several": lambda a, b: (a - b).topk(2, 1).values,
     }
     left = check(functions, *pairs([0, 1, -2, 5, 9], torch.int64))
-    assert left == {
-        "convert_element_type",
-        "mul",
-        "add",
-        "floor_divide",
-        "remainder",
-        "round",
-        "gelu",
-        "sort",
-        "convolution_backward",
-    }
+    assert left == {"convert_element_type", "mul", "round", "gelu", "topk", "convolution_backward"}
+
+
+def put(x, key, values, accumulate=False):
+    x = x.clone()
+    if accumulate:
+        return x.index_put_(key, values, accumulate=True)
+    x[key] = values
+    return x
+
+
+def rows(x):
+    return torch.arange(len(x))[:, None]
+
+
+# Each takes a grid [envs, 5, 6, 2], scores [envs, 3, 20] and places [envs, 3], which are from -5 to 4.
+GAME = {
+    "best": lambda grid, x, at: torch.stack([x.argmax(-1), x.argmin(2), x.long().argmax(-1), (x > 0).max(-1).indices]),
+    "best of all": lambda grid, x, at: x.argmax() + x.min(0).indices + x.max(1, keepdim=True).values,
+    "softmax": lambda grid, x, at: x.softmax(-1) + x.double().log_softmax(-1) + x.logsumexp((1, 2), True),
+    "cumsum": lambda grid, x, at: x.cumsum(-1) + x.cumsum(0) + x.int().cumsum(1, dtype=torch.int32),
+    "sort": lambda grid, x, at: x.log().argsort(dim=-1, descending=True, stable=True) + x.sort(1).values,
+    "ties": lambda grid, x, at: x[..., :16].log().argsort(),
+    "flip": lambda grid, x, at: grid.flip(1, -1) + grid.flip(0),
+    "roll": lambda grid, x, at: grid.roll((1, -8), (1, 2)) + grid.roll(3) + grid.roll(5, 1),
+    "pad": lambda grid, x, at: F.pad(grid, (0, 0, 1, 2, 3, 0), value=7),
+    "repeat": lambda grid, x, at: at.repeat(2, 1, 2) + at[:, :1].repeat(1, 6) + at.repeat_interleave(2, 1),
+    "triangles": lambda grid, x, at: x.tril(2) + 2 * x.triu(-1),
+    "own row": lambda grid, x, at: x[rows(x)[:, 0], at[:, 0] % 3] + x[rows(x), :, at].sum((1, 2))[:, None],
+    "own cells": lambda grid, x, at: (grid + 1)[rows(x), at, at.flip(1)] + (grid > 0)[rows(x), at, 2],
+    "two indices": lambda grid, x, at: grid[0][at, at // 2] + grid[at % len(x), at, 1] + grid[:, at[0], at[1]],
+    "scatter": lambda grid, x, at: x[:, 0].scatter(1, at + 5, x[:, 1]) + x.scatter(2, at[..., None] + 9, 2.0)[:, 1],
+    "scatter_add": lambda grid, x, at: x.long().scatter_add_(1, x.long() % 3, x.long().flip(2)),
+    "mark cells": lambda grid, x, at: put(grid, (rows(x), at, at.flip(1)), x[..., :2]),
+    "mark apart": lambda grid, x, at: put(grid, (rows(x), slice(None), at), 3),
+    "count": lambda grid, x, at: put(grid, (rows(x), at), x[:, :, :6, None], accumulate=True),
+    "shared places": lambda grid, x, at: put(grid, (slice(None), slice(None), at[0]), x[:, None, :, :2]),
+    "shared apart": lambda grid, x, at: put(grid, (slice(None), at[0], slice(None), at[1] % 2), x[0, :, None, :6]),
+    "flattened": lambda grid, x, at: F.linear(grid[:, None].repeat(1, 3, 1, 1, 1).flatten(-3), x[:2].flatten(1)),
+    "split": lambda grid, x, at: F.linear(grid.flatten(-3), x[:2].flatten(1))[:, :, None] @ x[:, :1, :1],
+}
+
+
+@pytest.mark.parametrize("envs", [35, pytest.param(3, marks=pytest.mark.slow)])
+def test_the_operators_of_grid_games_are_generated(envs):
+    grid, scores = (torch.randint(-4, 5, shape).float() for shape in [(envs, 5, 6, 2), (envs, 3, 20)])
+    assert check(GAME, grid, scores, torch.randint(-5, 5, (envs, 3))) == set()
 
 
 def test_tanh_is_within_float32_rounding():

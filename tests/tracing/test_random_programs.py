@@ -80,9 +80,27 @@ def gather(r, a, b):
     return a.gather(dim, index(take(b, *shape), a.shape[dim]))
 
 
-def scatter_add(r, a, b):
-    one = a.narrow(dim := axis(r, a), 0, 1)
-    return a.scatter_add(dim, index(take(b, *one.shape), a.shape[dim]), one)
+def scatter(r, a, b):
+    shape, dim = list(a.shape), axis(r, a)
+    shape[dim] = r.choice([1, 2, 3])
+    places, values = index(take(b, *shape), a.shape[dim]), take(a, *shape)
+    return r.choice([a.scatter, a.scatter_add])(dim, places, values)
+
+
+def several(r, a, b):
+    """Return a key of several indices, of which the first may name each row."""
+    shape = r.choice([(len(a),), (len(a), 2), (3,)])
+    key = [index(take(b, *shape) + dim, size) - r.randrange(2) for dim, size in enumerate(a.shape)]
+    key = [r.choice([each, each, slice(None)]) for each in key]
+    if r.random() < 0.6:
+        key[0] = torch.arange(len(a)).view(-1, *[1] * (len(shape) - 1))
+    return tuple(key[: r.randint(1, a.ndim)])
+
+
+def put(r, a, b):
+    a, key = a.clone(), several(r, a, b)
+    a[key] = r.choice([1, a[key] + 1])
+    return a
 
 
 # These keep whole numbers whole, so that no comparison can tip.
@@ -105,7 +123,11 @@ EXACT = {
     "reduce": lambda r, a, b: getattr(a, r.choice(["sum", "sum", "amax", "amin", "any"]))(axes(r, a), r.random() < 0.5),
     "first": lambda r, a, b: r.choice([a.argmax(axis(r, a)), *a.min(axis(r, a))]),
     "cumsum": lambda r, a, b: a.cumsum(axis(r, a)),
-    "torch's own": lambda r, a, b: r.choice([a.flip(axis(r, a)), a.sort(axis(r, a)).values]),
+    "reorder": lambda r, a, b: r.choice(
+        [a.flip(axes(r, a)), *a.sort(axis(r, a)), a.roll(r.randint(-9, 9), axis(r, a))]
+    ),
+    "grow": lambda r, a, b: r.choice([F.pad(a, (1, 2)), a.repeat(*(r.randint(1, 2) for _ in range(a.ndim + 1)))]),
+    "torch's own": lambda r, a, b: a.cummax(axis(r, a)).values,
     "linear": linear,
     "cell": cell,
     "backward": backward,
@@ -115,7 +137,9 @@ EXACT = {
     "index_select": lambda r, a, b: a.index_select(dim := axis(r, a), index(b.flatten()[: len(b)], a.shape[dim])),
     "embedding": lambda r, a, b: F.embedding(index(b, len(a)), a.flatten(1)),
     "gather": gather,
-    "scatter_add": scatter_add,
+    "scatter": scatter,
+    "several": lambda r, a, b: a[several(r, a, b)],
+    "put": put,
 }
 ROUNDED = {
     "softmax": lambda r, a, b: r.choice([torch.softmax, torch.log_softmax, torch.logsumexp])(a / 8, axis(r, a)),

@@ -31,14 +31,15 @@ class Load:
     array: Array
     layout: Tensor
     offsets: "Load | None" = None
-    """Added to each element's place, for a read through an index."""
+    """For a read through an index: how many times `step` is added to each element's place."""
+    step: int = 1
 
     @property
     def dtype(self) -> torch.dtype:
         return self.array.dtype
 
     def viewed(self, view: View) -> "Load":
-        return Load(self.array, view(self.layout), self.offsets and self.offsets.viewed(view))
+        return Load(self.array, view(self.layout), self.offsets and self.offsets.viewed(view), self.step)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +100,10 @@ class Reduction(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """Stores `value`. Its last axis runs across a vector's lanes, and the `reduced` axes before that are combined."""
+    """Stores `value`. Its last axis runs across a vector's lanes, and the `reduced` axes before that are combined.
+
+    If the target varies along a reduced axis, it gets the running total, as for `cumsum`.
+    """
 
     target: Load
     value: Expression

@@ -99,11 +99,11 @@ class Lowering:
             return self._product(*args)
         if name == "bmm" and dtype == torch.float32 and args[0].layout.shape[2] * math.prod(shape[1:]) <= _MAX_SUMMED:
             return self._small_products(*args)
-        if name == "cumsum" and dtype == torch.int64 and shape:
+        if name == "cumsum" and dtype in operators.COMPUTED and shape:
             return self._cumsum(cast(args[0], dtype), args[1])
         if name in ("index", "index_select", "embedding", "gather"):
             return self._index(name, shape, named)
-        if name in (*_COMBINED_BY, "mean", "linalg_vector_norm", "logsumexp"):
+        if name in (*_COMBINED_BY, "mean", "linalg_vector_norm"):
             value = args[0] if args[0].layout.ndim else self._reshape(args[0], [1])
             return self._reshape(self._reduction(name, dtype, value, named), shape)
         if traits.pointwise and not traits.several and not any(leaves(kwargs, Expression)):
@@ -219,11 +219,15 @@ class Lowering:
         sums = sums.viewed(lambda layout: layout[..., :features])
         return self._reshape(self._reduce("sum", sums, [0] * (self.threads > 1)), (rows, features))
 
-    def _cumsum(self, value: Expression, dim: int) -> Load:
-        source, target = (allocate(value.layout.shape, value.dtype, dim % value.layout.ndim) for _ in range(2))
-        length = value.layout.shape[dim]
-        code = f"cumsum_rows<{target.array.size // length}, {length}>({{0}}, {{1}})"
-        self.steps.append(Routine(target, (self._write(source, value),), code))
+    def _cumsum(self, value: Expression, dim: int) -> Expression:
+        shape, dtype, lane = value.layout.shape, value.dtype, self._lane(value.layout.shape)
+        if dtype == torch.float32:  # torch keeps the running total in float64 too.
+            return cast(self._cumsum(cast(value, torch.float64), dim), dtype)
+        dim, target = dim % len(shape), allocate(shape, dtype, lane)
+        if dim != lane:
+            return self._write(target, value, [dim] * (shape[dim] > 1), _reduction_of("sum", dtype))
+        code = f"cumsum_rows<{target.array.size // shape[dim]}, {shape[dim]}>({{0}}, {{1}})"
+        self.steps.append(Routine(target, (self._stored(value),), code))
         return target
 
     def _reduction(self, name: str, dtype: torch.dtype, value: Expression, named: dict[str, Any]) -> Expression:
@@ -232,20 +236,13 @@ class Lowering:
             raise Unsupported
         dims = range(len(shape)) if dims is None else [dims] if isinstance(dims, int) else dims
         reduce = functools.partial(self._reduce, dims=[dim % len(shape) for dim in dims if shape[dim] > 1])
-        value = cast(value, dtype)
+        value = cast(cast(value, torch.bool) if name in ("any", "all") else value, dtype)
         if name == "mean":
             return apply("div", reduce("sum", value), math.prod(shape[dim] for dim in dims))
         if name == "linalg_vector_norm":
             if named.get("ord", 2) != 2:
                 raise Unsupported
             return apply("sqrt", reduce("sum", apply("mul", value, value)))
-        if name == "logsumexp":
-            top = reduce("amax", value := self._in_memory(value))
-            top = self._stored(
-                where(apply("eq", apply("abs", top), math.inf), constant(0, dtype, top.layout.shape), top)
-            )
-            powers = apply("exp", apply("sub", value, self._expand(top, shape)))
-            return apply("add", apply("log", reduce("sum", powers)), top)
         return reduce(name, value)
 
     def _reduce(self, name: str, value: Expression, dims: list[int]) -> Expression:
@@ -254,8 +251,7 @@ class Lowering:
         within = [dim for dim in dims if dim != lane]
         if name == "sum" and dtype == torch.float32 and math.prod(shape[dim] for dim in within) > _MAX_SUMMED:
             return cast(self._reduce(name, cast(value, torch.float64), dims), dtype)
-        identity = _identity(name, dtype)
-        how = Reduction(operators.code_of(_COMBINED_BY[name], dtype), operators.literal(identity, dtype))
+        how = _reduction_of(name, dtype)
         if not dims:
             return value
         length, shape = shape[lane or 0], [1 if dim in dims else size for dim, size in enumerate(shape)]
@@ -263,7 +259,7 @@ class Lowering:
             return self._write(allocate(shape, dtype, lane), value, within, how)
         target = allocate(shape, dtype)
         if length == self._batch:
-            rows = self._filled((*shape, length := self.threads * LANES), identity, dtype)
+            rows = self._filled((*shape, length := self.threads * LANES), _identity(name, dtype), dtype)
             self._write(rows.viewed(lambda layout: layout[..., 0]), value, within, how, Accumulate)
         else:
             shape[lane] = length
@@ -274,43 +270,41 @@ class Lowering:
         return target
 
     def _index(self, name: str, shape: Any, named: dict[str, Any]) -> Expression:
-        """Read through one index, along one axis. The recorder has seen to it that the index is within range."""
-        if name == "index":
-            *skipped, index = named["indices"]
-            source, dim = named["self"], len(skipped)
-            if any(skipped) or index is None or index.dtype not in (torch.int32, torch.int64):
-                raise Unsupported
-        elif name == "embedding":
-            source, dim, index = named["weight"], 0, named["indices"]
-        else:
-            source, dim, index = named["self"], named["dim"], named["index"]
-        if not source.layout.ndim or not index.layout.ndim:
+        """Read through indices along adjacent axes. The recorder has made sure that they are within range."""
+        source = named["weight" if name == "embedding" else "self"]
+        indices = named["indices"] if name == "index" else [named["indices" if name == "embedding" else "index"]]
+        skipped = next(i for i, index in enumerate(indices) if index)
+        indices, integers = indices[skipped:], (torch.int32, torch.int64)
+        if not source.layout.ndim or not all(index and index.dtype in integers for index in indices):
             raise Unsupported
-        source, dim = self._in_memory(source), dim % source.layout.ndim
-        strides, size, start = list(source.layout.stride()), source.layout.shape[dim], source.layout.storage_offset()
-        if source.array.size >= 2**31:
+        source, dim = self._in_memory(source), named.get("dim", skipped) % source.layout.ndim
+        if source.array.size >= 2**31 or (name in ("gather", "index_select") and not indices[0].layout.ndim):
             raise Unsupported
-        step, rank = strides[dim], 1 if name == "gather" else index.layout.ndim
-        strides[dim : dim + 1] = [0] * rank
+        strides, indexed = list(source.layout.stride()), slice(dim, dim + len(indices))
+        common, step = torch.broadcast_shapes(*(index.layout.shape for index in indices)), math.gcd(*strides[indexed])
+        parts, last = [], 0
+        for index, size, stride in zip(indices, source.layout.shape[indexed], strides[indexed], strict=True):
+            index, factor = cast(index, torch.int32), stride // (step or 1)
+            index = where(apply("lt", index, 0), apply("add", index, size), index) if name == "index" else index
+            parts.append(self._expand(operators.times(index, factor), common))
+            last += (size - 1) * factor
+        rank = 1 if name == "gather" else len(common)
+        strides[indexed] = [0] * rank
         after = 0 if name == "gather" else len(shape) - dim - rank
-        index = cast(index, torch.int32)
-        index = where(apply("lt", index, 0), apply("add", index, size), index) if name == "index" else index
-
-        def spread(value: Expression) -> Load:
-            return self._stored(value).viewed(lambda layout: layout[(..., *[None] * after)].expand(shape))
+        offsets = self._stored(functools.reduce(functools.partial(apply, "add"), parts))
+        offsets = offsets.viewed(lambda layout: layout[(..., *[None] * after)].expand(shape))
 
         def entry(number: int) -> Tensor:
-            return source.layout.as_strided(shape, strides, start + number * step)
+            return source.layout.as_strided(shape, strides, source.layout.storage_offset() + number * step)
 
-        if size > _MAX_CHOICES:
-            picked = Load(source.array, entry(0), spread(apply("mul", index, step)))
+        if last >= _MAX_CHOICES or self._batch not in common:
+            picked = Load(source.array, entry(0), offsets, step)
             if tuple(shape[:rank]) != (self._batch,) or dim or name == "gather":
                 return picked
             return self._reshape(self._stored(self._reshape(picked, (self._batch, -1))), shape)
         chosen: Expression = Load(source.array, entry(0))
-        index = spread(index)
-        for number in range(1, size):
-            chosen = where(apply("eq", index, number), Load(source.array, entry(number)), chosen)
+        for number in range(1, last + 1):
+            chosen = where(apply("eq", offsets, number), Load(source.array, entry(number)), chosen)
         return chosen
 
 
@@ -326,6 +320,10 @@ def _plain(value: Any) -> Any:
     """Return fx's immutable lists as lists, at any depth."""
     kind = list if isinstance(value, list) else tuple if isinstance(value, tuple) else None
     return kind(map(_plain, value)) if kind else value
+
+
+def _reduction_of(name: str, dtype: torch.dtype) -> Reduction:
+    return Reduction(operators.code_of(_COMBINED_BY[name], dtype), operators.literal(_identity(name, dtype), dtype))
 
 
 def _identity(name: str, dtype: torch.dtype) -> Any:

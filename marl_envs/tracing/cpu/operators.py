@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from marl_envs.tracing.cpu.loops import Call, Constant, Expression, Unsupported, constant
+from marl_envs.tracing.cpu.loops import Call, Expression, Unsupported, constant
 
 
 class Type(NamedTuple):
@@ -33,13 +33,14 @@ TYPES = {
     torch.uint64: Type("int64_t", "i64"),
     torch.complex64: Type("int64_t", "i64"),
 }
-_FLOATS, _INTEGERS, _MASKS = {torch.float32, torch.float64}, {torch.int32, torch.int64}, {torch.bool}
+_NARROW = {torch.uint8, torch.int8, torch.int16}  # These are computed in 32 bits, and each result is wrapped around.
+_FLOATS, _INTEGERS, _MASKS = {torch.float32, torch.float64}, {torch.int32, torch.int64, *_NARROW}, {torch.bool}
 _NUMBERS = _FLOATS | _INTEGERS
 COMPUTED = _NUMBERS | _MASKS
 
 _FUNCTIONS = "sqrt exp expm1 log log1p erf sin cos tan asin acos atan tanh floor ceil trunc".split()  # noqa: SIM905
 _LARGER, _SMALLER = "maximum({0}, {1})", "minimum({0}, {1})"
-# By the dtype that the operands are cast to. {zero} and {one} have that dtype too.
+# By the dtype that the operands are cast to. {zero}, {one} and {top}, the highest bit's number, have it too.
 _OPERATORS: list[tuple[set[torch.dtype], dict[str, str]]] = [
     (_FLOATS, {name: f"{name}({{0}})" for name in _FUNCTIONS}),
     (_FLOATS, {name: f"{name}({{0}}, {{1}})" for name in ("atan2", "pow", "fmod")}),
@@ -78,6 +79,9 @@ _OPERATORS: list[tuple[set[torch.dtype], dict[str, str]]] = [
     (COMPUTED, {"eq": "{0} == {1}", "ne": "{0} != {1}"}),
     (_INTEGERS | _MASKS, {"bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}", "bitwise_xor": "{0} ^ {1}"}),
     (_INTEGERS | _MASKS, {"bitwise_not": "~{0}"}),
+    (_INTEGERS, {"quotient": "quotient({0}, {1})", "fmod": "{0} - quotient({0}, {1}) * {1}"}),
+    (_INTEGERS, {"__lshift__": "where(({1} < {zero}) | ({1} > {top}), {zero}, {0} << ({1} & {top}))"}),
+    (_INTEGERS, {"__rshift__": "where(({1} < {zero}) | ({1} > {top}), {0} >> {top} >> {one}, {0} >> {1})"}),
     (_MASKS, {"add": "{0} | {1}", "maximum": "{0} | {1}", "mul": "{0} & {1}", "minimum": "{0} & {1}"}),
 ]
 _CODE = {(name, dtype): code for dtypes, table in _OPERATORS for name, code in table.items() for dtype in dtypes}
@@ -100,18 +104,25 @@ def literal(value: Any, dtype: torch.dtype) -> str:
 def code_of(name: str, dtype: torch.dtype) -> str:
     if (name, dtype) not in _CODE:
         raise Unsupported
-    return _CODE[name, dtype].replace("{zero}", literal(0, dtype)).replace("{one}", literal(1, dtype))
+    code = _CODE[name, dtype]
+    for word, number in (("{zero}", 0), ("{one}", 1), ("{top}", 8 * dtype.itemsize - 1)):
+        code = code.replace(word, literal(number, dtype))
+    return code if name in _TESTS else _wrapped(code, dtype)
+
+
+def _wrapped(code: str, dtype: torch.dtype) -> str:
+    return f"wrap<{TYPES[dtype].element}>({code})" if dtype in _NARROW else code
 
 
 def cast(value: Expression, dtype: torch.dtype) -> Expression:
     source = value.dtype
     if source == dtype:
         return value
-    if dtype not in COMPUTED or source not in COMPUTED | {torch.uint8, torch.int8, torch.int16}:
+    if dtype not in COMPUTED or source not in COMPUTED:
         raise Unsupported
     if dtype == torch.bool:
         return Call(f"{{0}} != {TYPES[source].vector}()", (value,), dtype)
-    return Call(f"to_{TYPES[dtype].vector}({'-' * (source == torch.bool)}{{0}})", (value,), dtype)
+    return Call(_wrapped(f"to_{TYPES[dtype].vector}({'-' * (source == torch.bool)}{{0}})", dtype), (value,), dtype)
 
 
 def apply(name: str, *operands: Any, dtype: torch.dtype | None = None) -> Expression:
@@ -152,38 +163,30 @@ def pointwise(name: str, dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict
 # Operators that have options, or are made of others.
 
 
-def _times(value: Any, factor: Any) -> Any:
+def times(value: Any, factor: Any) -> Any:
     if factor == 1:
         return value
     return apply("mul", value, factor) if isinstance(value, Expression) else value * factor
 
 
-def _divisor(value: Expression, divisor: Any) -> Constant:
-    """Return a positive whole number. torch divides by any other, as a zero would end the process here."""
-    number = divisor.value if isinstance(divisor, Constant) else divisor
-    if value.dtype not in _INTEGERS or type(number) is not int or not 0 < number < 2**31:
-        raise Unsupported
-    return constant(number, value.dtype, value.layout.shape)
+def _wrong_sign(rest: Expression, divisor: Any) -> Expression:
+    """Return where C++'s remainder, which has the dividend's sign, differs from Python's, which has the divisor's."""
+    negative = apply("lt", divisor, 0) if isinstance(divisor, Expression) else divisor < 0
+    return apply("bitwise_and", apply("ne", rest, 0), apply("ne", apply("lt", rest, 0), negative))
 
 
 def _div(value: Any, divisor: Any, rounding_mode: str | None = None) -> Expression:
     if rounding_mode is None:
         return apply("div", value, divisor)
-    quotient = Call("{0} / {1}", (value, whole := _divisor(value, divisor)), value.dtype)
-    below = apply("lt", Call("{0} % {1}", (value, whole), value.dtype), 0)
-    return apply("sub", quotient, below) if rounding_mode == "floor" else quotient
+    quotient = apply("quotient", value, divisor)
+    if rounding_mode == "trunc":
+        return quotient
+    return apply("sub", quotient, _wrong_sign(apply("fmod", value, divisor), divisor))
 
 
 def _remainder(value: Any, divisor: Any) -> Expression:
-    if not isinstance(value, Expression):
-        raise Unsupported
-    if value.dtype in _FLOATS:
-        rest = apply("fmod", value, divisor)
-    else:
-        rest = Call("{0} % {1}", (value, _divisor(value, divisor)), value.dtype)
-    negative = apply("lt", divisor, 0) if isinstance(divisor, Expression) else divisor < 0
-    wrong_sign = apply("bitwise_and", apply("ne", rest, 0), apply("ne", apply("lt", rest, 0), negative))
-    return where(wrong_sign, apply("add", rest, divisor), rest)
+    rest = apply("fmod", value, divisor)
+    return where(_wrong_sign(rest, divisor), apply("add", rest, divisor), rest)
 
 
 def _clamp(value: Expression, low: Any = None, high: Any = None) -> Expression:
@@ -205,12 +208,12 @@ def _logaddexp(a: Expression, b: Expression) -> Expression:
 
 
 def _softplus(x: Expression, beta: float = 1, threshold: float = 20) -> Expression:
-    scaled = _times(x, beta)
+    scaled = times(x, beta)
     return where(apply("gt", scaled, threshold), x, apply("div", apply("log1p", apply("exp", scaled)), beta))
 
 
 def _elu(x: Expression, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Expression:
-    return where(apply("gt", x, 0), _times(x, scale), _times(apply("expm1", _times(x, input_scale)), alpha * scale))
+    return where(apply("gt", x, 0), times(x, scale), times(apply("expm1", times(x, input_scale)), alpha * scale))
 
 
 def _nan_to_num(x: Expression, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Expression:
@@ -228,9 +231,9 @@ def _nan_to_num(x: Expression, nan: Any = None, posinf: Any = None, neginf: Any 
 
 
 _COMPOSED: dict[str, Callable[..., Expression]] = {
-    "add": lambda a, b, alpha=1: apply("add", a, _times(b, alpha)),
-    "sub": lambda a, b, alpha=1: apply("sub", a, _times(b, alpha)),
-    "rsub": lambda a, b, alpha=1: apply("sub", b, _times(a, alpha)),
+    "add": lambda a, b, alpha=1: apply("add", a, times(b, alpha)),
+    "sub": lambda a, b, alpha=1: apply("sub", a, times(b, alpha)),
+    "rsub": lambda a, b, alpha=1: apply("sub", b, times(a, alpha)),
     "div": _div,
     "floor_divide": lambda a, b: _div(a, b, "floor"),
     "remainder": _remainder,
@@ -243,6 +246,6 @@ _COMPOSED: dict[str, Callable[..., Expression]] = {
     "logaddexp": _logaddexp,
     "softplus": _softplus,
     "elu": _elu,
-    "leaky_relu": lambda x, slope=0.01: where(apply("gt", x, 0), x, _times(x, slope)),
-    "gelu": lambda x: apply("mul", _times(x, 0.5), apply("add", apply("erf", _times(x, 0.5**0.5)), 1)),
+    "leaky_relu": lambda x, slope=0.01: where(apply("gt", x, 0), x, times(x, slope)),
+    "gelu": lambda x: apply("mul", times(x, 0.5), apply("add", apply("erf", times(x, 0.5**0.5)), 1)),
 }

@@ -44,10 +44,9 @@ def _accesses(step: Step, batch: int) -> list[_Access]:
         *others, across = (
             stride * (size > 1) for stride, size in zip(load.layout.stride(), load.layout.shape, strict=True)
         )
-        apart = not any(each % batch for each in (load.layout.storage_offset(), *others)) and (
-            across == 1 or batch == 1
-        )
-        return _Access(load.array, writes, apart and _is_tiled(step, batch) and not load.offsets)
+        strides = load.layout.storage_offset(), *others, load.step if load.offsets else 0
+        apart = not any(each % batch for each in strides) and (across == 1 or batch == 1)
+        return _Access(load.array, writes, apart and _is_tiled(step, batch))
 
     def shared(reads: Iterable[Load], *writes: Load | None) -> list[_Access]:
         return [_Access(load.array, load in writes, False) for load in (*reads, *writes) if load]

@@ -44,7 +44,8 @@ INLINE i64 splat(int64_t x) { return {x - i64{}.low, x - i64{}.low}; }
     template <class T> INLINE i32 operator op(Pair<T> a, Pair<T> b) {                      \
         return to_i32(i64{bits<decltype(i64::low)>(a.low op b.low), bits<decltype(i64::low)>(a.high op b.high)}); \
     }
-ARITHMETIC(+) ARITHMETIC(-) ARITHMETIC(*) ARITHMETIC(/) ARITHMETIC(%) ARITHMETIC(&) ARITHMETIC(|) ARITHMETIC(^)
+ARITHMETIC(+) ARITHMETIC(-) ARITHMETIC(*) ARITHMETIC(/) ARITHMETIC(&) ARITHMETIC(|) ARITHMETIC(^)
+ARITHMETIC(<<) ARITHMETIC(>>)
 COMPARISON(<) COMPARISON(<=) COMPARISON(>) COMPARISON(>=) COMPARISON(==) COMPARISON(!=)
 template <class T> INLINE Pair<T> operator-(Pair<T> a) { return {-a.low, -a.high}; }
 template <class T> INLINE Pair<T> operator~(Pair<T> a) { return {~a.low, ~a.high}; }
@@ -58,6 +59,17 @@ template <class T> INLINE Pair<T> where(i32 mask, Pair<T> a, Pair<T> b) {
 }
 template <class V> INLINE V maximum(V a, V b) { return where(b != b, b, where(b > a, b, a)); }
 template <class V> INLINE V minimum(V a, V b) { return where(b != b, b, where(b < a, b, a)); }
+
+// A zero divisor, or the lowest integer divided by -1, would end the process. The recorder checks for zero itself.
+template <class V> INLINE V quotient(V a, V b) {
+    const V minus_one = ~V{};
+    return where(b == minus_one, -a, a / where((b == V{}) | (b == minus_one), -minus_one, b));
+}
+// Keeps the low bits that fit into T.
+template <class T> INLINE i32 wrap(i32 x) {
+    constexpr int SPARE = 32 - 8 * sizeof(T);
+    return T(-1) > 0 ? x & int32_t(T(-1)) : x << SPARE >> SPARE;
+}
 
 #define LANEWISE(V, T, name, function)                                            \
     INLINE V name(V x) {                                                          \

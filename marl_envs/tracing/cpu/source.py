@@ -97,8 +97,11 @@ class Source:
         body, value = self._evaluate(step.value)
         combine, identity = step.reduction or ("", "")
         if inner:
-            body = f"auto total = {identity}; {' '.join(inner)} {{ {body} total = {combine.format('total', value)}; }}"
-            value = "total"
+            running = self._store(step.target, "total") if step.target.layout.stride(-2) else ""
+            body = f"{body} total = {combine.format('total', value)}; {running}"
+            body, value = f"auto total = {identity}; {' '.join(inner)} {{ {body} }}", "total"
+            if running:
+                return f"{' '.join(outer)} {{ {body} }}"
         if isinstance(step, Accumulate):
             body += f" auto at = {self._start(step.target)}{_indexed(step.target, 1)} + tile.thread * LANES;"
             value = f"where(is_new<{min(length, LANES)}>(tile), {value}, {identity})"
@@ -113,11 +116,11 @@ class Source:
         if not (isinstance(value, Load) and value.offsets and value.dtype == torch.float32 and length == self._batch):
             return None
         rows = value.layout.stride() == (1, 0) and value.offsets.layout.stride(0) == 0 and sizes[0] >= LANES
-        if not rows or step.reduction:
+        if not rows or step.reduction or value.array in self._schedule.scratch:
             return None
         body, offsets = self._evaluate(value.offsets)
         return (
-            f"{{ {body} gather_rows<{sizes[0]}, {min(length, LANES)}>({self._start(value)}, {offsets},\n"
+            f"{{ {body} gather_rows<{sizes[0]}, {min(length, LANES)}>({self._start(value)}, {offsets} * {value.step},\n"
             f"[=](int64_t i0, f32 row) ALWAYS {{ {self._store(step.target, 'row')} }}); }}"
         )
 
@@ -165,18 +168,31 @@ class Source:
                 return literal(term.value, term.dtype)
             if isinstance(term, Call):
                 code = term.code.format(*map(name, term.operands))
+            elif term.offsets:
+                code = self._through_index(term, term.offsets, name(term.offsets))
             elif term.array in self._schedule.scratch:
                 code = self._in_scratch(term)
             elif _is_alternate(term):
                 code = f"load_alternate({self._start(term)}{_indexed(term, 1)} + tile.lane * 2)"
-            elif term.offsets:
-                code = f"gather{self._in_memory(term)}, {name(term.offsets)})"
             else:
                 code = f"load{self._suffix(term)}{self._in_memory(term)})"
             return names.setdefault(code, f"x{len(names)}")
 
         value = name(expression)
         return " ".join(f"auto {name} = {code};" for code, name in names.items()), value
+
+    def _through_index(self, load: Load, offsets: Load, name: str) -> str:
+        """Return a read through an index. If every env has the same index, that is a plain load of one vector."""
+        shared = offsets.layout.stride(-1) == 0
+        if load.array not in self._schedule.scratch:
+            if shared:
+                return f"load{self._suffix(load)}{self._in_memory(load)} + {name}[0] * {load.step})"
+            return f"gather{self._in_memory(load)}, {name} * {load.step})"
+        first, step, lanes = f"&{self._in_scratch(load)}", load.step // self._batch, min(self._batch, LANES)
+        if shared:
+            return f"({first})[{name}[0] * {step}]"
+        element = "int32_t" if load.dtype.itemsize < 4 else TYPES[load.dtype].element
+        return f"gather<{lanes}, 1>(({element}*){first}, {name} * {step * LANES})"
 
     def _store(self, target: Load, value: str) -> str:
         if target.array in self._schedule.scratch:
@@ -202,12 +218,8 @@ class Source:
 
 
 def _is_alternate(load: Load) -> bool:
-    return (
-        load.dtype == torch.float32
-        and load.layout.stride(-1) == 2
-        and load.layout.shape[-1] >= LANES
-        and not load.offsets
-    )
+    """Return whether a load takes every second float, such as the x of each position."""
+    return load.dtype == torch.float32 and load.layout.stride(-1) == 2 and load.layout.shape[-1] >= LANES
 
 
 def _indexed(load: Load, unit: int) -> str:
