@@ -4,9 +4,8 @@
 `y[mask] = ...` then keeps the rows of it that the mask names. Any other use of a selection is refused.
 """
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -50,14 +49,6 @@ class Masks:
         self._recorder = recorder
         self._selections: dict[int, _Selection] = {}
 
-    @contextlib.contextmanager
-    def _unrecorded(self) -> Iterator[None]:
-        before, self._recorder.paused = self._recorder.paused, True
-        try:
-            yield
-        finally:
-            self._recorder.paused = before
-
     def _find(self, tensor: Any) -> _Selection | None:
         found = self._selections.get(id(tensor))
         return found if found is not None and found.tensor() is tensor else None
@@ -72,7 +63,7 @@ class Masks:
             planned = recorder.guarded(self._rowwise, func, name, args, kwargs)
         else:
             return func(*args, **kwargs)
-        with self._unrecorded():
+        with self._recorder.unrecorded():
             result = func(*args, **kwargs)
         if planned is not None and isinstance(result, Tensor):
             self._selections[id(result)] = _Selection(weakref.ref(result), planned[0], planned[1], current_line())
@@ -100,21 +91,17 @@ class Masks:
             return whole, mask, whole.ndim - mask.ndim - sum(type(part) is not int for part in after)
         return whole, mask, sum(type(part) is not int for part in before)
 
-    def _value(self, tensor: Tensor) -> Value:
-        with self._unrecorded():
-            return self._recorder.read(tensor)
-
     def _select(self, tensor: Tensor, key: Any) -> tuple[Tensor, Value]:
         whole, mask, axis = self._split(tensor, key)
         if axis:
             raise NotCompilable(_SIZE)
-        return whole.flatten(0, mask.ndim - 1).clone(), self._value(mask)
+        return whole.flatten(0, mask.ndim - 1).clone(), self._recorder.read(mask)
 
     def _assign(self, tensor: Tensor, key: Any, value: Any) -> None:
         whole, mask, axis = self._split(tensor, key)
         trailing = whole.ndim - axis - mask.ndim
         if selection := self._find(value):
-            if axis or selection.mask != self._value(mask) or value.ndim != trailing + 1:
+            if axis or selection.mask != self._recorder.read(mask) or value.ndim != trailing + 1:
                 raise NotCompilable(_SIZE)
             value = selection.whole.unflatten(0, mask.shape)
         else:
@@ -125,7 +112,7 @@ class Masks:
             if value.ndim > trailing:
                 raise NotCompilable(_SIZE)
         new = torch.where(mask.reshape(mask.shape + (1,) * trailing), value.to(whole.dtype), whole)
-        with self._unrecorded():
+        with self._recorder.unrecorded():
             self._recorder.write(whole, self._recorder.read(new))
 
     def _rowwise(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ import operator
 import os
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -136,8 +136,17 @@ class Recorder:
         self._views[id(tensor)] = weakref.ref(tensor), view
         return view
 
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        before, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = before
+
     def read(self, tensor: Tensor) -> Value:
-        return views.read(self.graph, self.view(tensor))
+        with self.unrecorded():
+            return views.read(self.graph, self.view(tensor))
 
     def write(self, tensor: Tensor, value: Value) -> None:
         views.write(self.graph, self.view(tensor), value)

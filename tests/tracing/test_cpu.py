@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -201,6 +202,30 @@ def test_tanh_is_within_float32_rounding():
     )
 
 
+def test_the_tails_of_functions_are_torchs():
+    """Near 1 the distance from 1 matters, and near 0 the relative error does."""
+    x = torch.linspace(4, 12, 4000).view(-1, 4)
+    near_one = {"tanh": lambda x: x.tanh(), "negative": lambda x: (-x).tanh(), "erf": lambda x: (x / 3).erf()}
+    check(near_one | {"sigmoid": lambda x: (2 * x).sigmoid()}, x, tolerance=6e-8)
+    assert (x.tanh() < 1).sum() > 2000
+    small = [torch.sigmoid, torch.exp, F.softplus, F.silu, lambda x: torch.logaddexp(x, x * 0)]
+    logs = {i: lambda x, function=function: function(-7 * x).abs().log() for i, function in enumerate(small)}
+    squashed = {"squashed": lambda x: (1 - torch.full_like(x, 8.2).minimum(x + 9).tanh() ** 2 + 1e-6).log()}
+    check(logs | squashed, x, tolerance=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(2_000_000, 1), (500_000, 4), (4, 500_000)], ids=str)
+def test_long_sums_do_not_drift(shape):
+    functions = {
+        "mean": lambda x: x.mean() * 10,
+        "along each axis": lambda x: x.sum(0).mean() + x.sum(1).mean(),
+        "variance": lambda x: ((x - x.mean() / 2) ** 2).mean() * 400 + x.var(),
+        "running": lambda x: x.cumsum(0)[-1, 0] + x.cumsum(1)[0, -1],
+    }
+    check(functions, torch.full(shape, 0.1), tolerance=2e-6)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("envs", [1, 4, 37])  # one, as many as features, and tiles of which the last overlaps
 def test_views_writes_and_indices(envs):
@@ -268,7 +293,26 @@ def test_threads_share_the_tiles(monkeypatch):
     sources, load = [], compiler.load
     monkeypatch.setattr(compiler, "load", lambda code: sources.append(code) or load(code))
     check(NETWORK, *network_inputs(71, 4, 12), tolerance=1e-4)
-    assert "num_threads(3)" in sources[0]
+    assert "thread < 3" in sources[0] and "#pragma omp parallel" in sources[0]
+
+
+FORK = """
+import os, signal
+from tests.tracing.test_cpu import *
+torch.set_num_threads(1)
+torch.get_num_threads, lowering._WORK_FOR_A_THREAD = lambda: 2, 1  # Only the generated code has threads.
+for _ in range(2):
+    check({"sum": lambda x: x.sum(0)}, torch.rand(64, 3))
+    if child := os.fork():
+        raise SystemExit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    signal.alarm(60)
+"""
+
+
+@pytest.mark.slow
+def test_a_fork_after_a_threaded_step_runs():
+    run = subprocess.run([sys.executable, "-c", FORK], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float32, torch.int64])
@@ -329,6 +373,34 @@ def test_a_compiler_with_its_own_options_and_no_openmp(tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "LANES", 4)
     assert compiler.missing() is None
     assert compiler.load('extern "C" int size() {\n#pragma omp barrier\nreturn sizeof(f32); }').size() == 16
+
+
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_library_that_is_cut_short_is_built_again(kept, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    code = 'extern "C" int answer() { return 42; }'
+    with monkeypatch.context() as unloaded:
+        unloaded.setattr(compiler.ctypes, "CDLL", Path)
+        library = compiler.load(code)
+    os.truncate(library, int((size := library.stat().st_size) * kept))
+    assert compiler.load(code).answer() == 42
+    assert size in [path.stat().st_size for path in tmp_path.rglob("*.so")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["-ffast-math", "-Ofast", "-ffinite-math-only -funsafe-math-optimizations"])
+def test_options_in_cxx_do_not_change_the_arithmetic(options, monkeypatch):
+    monkeypatch.setenv("CXX", f"{' '.join(compiler._command())} {options}")
+    functions = by_name("nan_to_num isnan isinf tanh", "maximum") | {"order": lambda a, b: (a + b) - b}
+    check(functions, *pairs(EDGES, torch.float32))
+    assert sys.float_info.min / 2 > 0  # Loading the library did not make the process flush tiny numbers to zero.
+
+
+def test_a_compiler_that_forces_fast_math_is_refused(tmp_path, monkeypatch):
+    (script := tmp_path / "compile").write_text('exec "$@" -ffast-math')
+    monkeypatch.setenv("CXX", f"sh {script} {' '.join(compiler._command())}")
+    with pytest.raises(RuntimeError, match="forces -ffast-math"):
+        compiler.load("")
 
 
 def test_the_compilers_error_is_passed_on(tmp_path, monkeypatch):

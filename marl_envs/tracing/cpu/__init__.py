@@ -6,6 +6,8 @@ memory. Here a few envs at a time go through the whole step, policy included, wi
 """
 
 import ctypes
+import functools
+import os
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +24,17 @@ from marl_envs.tracing.cpu.source import Source
 from marl_envs.tracing.graph import swap
 
 _Call = Callable[[int, list[Tensor]], None]  # It takes the address of the arrays' addresses, and the caller's tensors.
+
+
+@functools.cache
+def _first_threaded_process() -> int:
+    return os.getpid()
+
+
+def _team(threads: int) -> int:
+    """Return how many threads may run. OpenMP's threads do not survive a fork, and a child would wait for them."""
+    threads = min(threads, torch.get_num_threads())
+    return threads if threads > 1 and _first_threaded_process() == os.getpid() else 1
 
 
 class CpuKernel:
@@ -59,8 +72,9 @@ class CpuKernel:
 
     def _native(self, name: str) -> _Call:
         function, scratch = getattr(self._library, name), self._scratch.data_ptr()
-        function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p), None
-        return lambda addresses, _: function(addresses, scratch)
+        function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int), None
+        threads = len(self._scratch)
+        return lambda addresses, _: function(addresses, scratch, threads == 1 or _team(threads))
 
     def _eager(self, step: Eager, numbers: dict[Array, int]) -> _Call:
         def own(load: Load) -> Tensor | Load:

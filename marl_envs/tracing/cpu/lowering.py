@@ -40,7 +40,8 @@ _COMBINED_BY = {"sum": "add", "any": "bitwise_or", "all": "bitwise_and", "amax":
 _MAX_TERMS = 48  # in one expression
 _MAX_CHOICES = 16  # along an indexed axis, for each to be compared with the index rather than gathered
 _WORK_FOR_A_THREAD = 2**17  # vector operations; fewer do not pay for waking it
-_MAX_SUMMED = 256  # one after the other in float32
+_MAX_SUMMED = 256  # A longer run of additions is done in float64, as rounding errors add up in float32.
+_MAX_PRODUCTS_SUMMED = 8192  # For the same reason, a matrix product with a longer run is left to torch.
 
 
 class Lowering:
@@ -193,7 +194,10 @@ class Lowering:
 
     def _product(self, left: Expression, right: Expression) -> Expression:
         (rows, depth), columns, batch = left.layout.shape, right.layout.shape[1], self._batch
-        if batch > 1 and depth % batch == 0 and (columns % batch or right.layout.stride(0) == 1):
+        over_batch = batch > 1 and depth % batch == 0 and (columns % batch or right.layout.stride(0) == 1)
+        if depth > _MAX_PRODUCTS_SUMMED * (LANES if over_batch else 1):
+            raise Unsupported
+        if over_batch:
             return self._outer(left, right.viewed(Tensor.t))
         if columns % batch:
             raise Unsupported
@@ -249,8 +253,12 @@ class Lowering:
         """Combine the elements along `dims`, which keep a size of 1."""
         shape, dtype, lane = list(value.layout.shape), value.dtype, self._lane(value.layout.shape)
         within = [dim for dim in dims if dim != lane]
-        if name == "sum" and dtype == torch.float32 and math.prod(shape[dim] for dim in within) > _MAX_SUMMED:
-            return cast(self._reduce(name, cast(value, torch.float64), dims), dtype)
+        if name == "sum" and dtype == torch.float32:
+            count, tiles = math.prod(shape[dim] for dim in within), shape[lane] // LANES if lane in dims else 1
+            if count > _MAX_SUMMED or (tiles > _MAX_SUMMED and not within):
+                return cast(self._reduce(name, cast(value, torch.float64), dims), dtype)
+            if tiles > _MAX_SUMMED:
+                return self._reduce(name, self._reduce(name, value, within), [lane])
         how = _reduction_of(name, dtype)
         if not dims:
             return value

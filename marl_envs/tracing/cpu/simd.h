@@ -6,6 +6,10 @@
 
 #include <utility>
 
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
+#error "The compiler forces -ffast-math or -ffinite-math-only, under which NaN and infinity give wrong results."
+#endif
+
 #define ALWAYS __attribute__((always_inline))
 #define INLINE static inline ALWAYS
 #define OUTLINE static __attribute__((noinline))
@@ -127,19 +131,21 @@ FUNCTION(sin, _u35) FUNCTION(cos, _u35) FUNCTION(tan, _u10) FUNCTION(asin, _u10)
 FUNCTION(atan, _u10) FUNCTION_2(atan2, _u10) FUNCTION_2(pow, _u10) FUNCTION_2(fmod, )
 LANEWISE(f64, double, tanh, tanh)
 
-// Sleef's tanh is correctly rounded, and takes longer than the layers of a small network. This is a ratio of
-// polynomials in x², fitted to tanh(x) / x on [0, 9], and is within 4e-7 of it.
+// Sleef's tanh takes longer than the layers of a small network. With e = exp(2|x|) - 1, this is e / (e + 2) near zero
+// and 1 - 2 / (e + 2) further out, so that the distance from 1 is right too. A squashed log-probability depends on it.
 INLINE f32 tanh(f32 x) {
-    constexpr float above[] = {1.34198253e-08, 2.0661264e-05, 0.00349899614, 0.133839801, 1};
-    constexpr float below[] = {7.80473044e-07, 0.000329103845, 0.0258902069, 0.46717301, 1};
-    f32 near = where(x > 9, splat(9.f), where(x < -9, splat(-9.f), x)), square = near * near;
-    f32 top = splat(above[0]), bottom = splat(below[0]);
-    UNROLLED for (int i = 1; i < 5; i++) {
-        top = fused_multiply_add(top, square, splat(above[i]));
-        bottom = fused_multiply_add(bottom, square, splat(below[i]));
-    }
-    f32 y = near * top / bottom;
-    return where(y > 1, splat(1.f), where(y < -1, splat(-1.f), y));
+    constexpr float SERIES[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f};
+    constexpr float ROUNDER = 0x1.8p23f + 127;  // Adding this leaves a float's biased exponent in the lowest bits.
+    const i32 sign = bits<i32>(x) & INT32_MIN;
+    f32 twice = bits<f32>(bits<i32>(x + x) ^ sign);
+    twice = where(twice > 20, splat(20.f), twice);
+    f32 rounded = fused_multiply_add(twice, splat(1.44269504f), splat(ROUNDER));
+    f32 rest = fused_multiply_add(rounded - ROUNDER, splat(-0.693147181f), twice), sum = splat(1 / 5040.f);
+    UNROLLED for (float term : SERIES) sum = fused_multiply_add(sum, rest, splat(term));
+    f32 power = bits<f32>(bits<i32>(rounded) << 23);
+    f32 e = fused_multiply_add(power, fused_multiply_add(sum, rest * rest, rest), power - 1);
+    f32 ratio = where(e > 2, splat(2.f), e) / (e + 2);
+    return bits<f32>(bits<i32>(where(e > 2, 1 - ratio, ratio)) | sign);
 }
 
 // Memory. N lanes are STRIDE elements apart. Narrow types go through 16 bits, as compilers convert a step at a time.

@@ -25,13 +25,14 @@ from marl_envs.tracing.cpu.operators import TYPES, literal
 from marl_envs.tracing.cpu.schedule import Schedule
 
 _STEPS_IN_A_FUNCTION = 16  # compile time grows faster than a function's length
-_PARAMETERS = "void* const* __restrict arrays, f32* __restrict scratch"
+_PARAMETERS = "void* const* __restrict arrays, f32* __restrict scratch, int team"
 
 
 class Source:
     """`text` defines a function for each name in `calls`, which are to be taken in turn with the eager steps there.
 
-    Each takes the addresses of `arrays`, and that of `scratch_size` vectors for each of the `threads`.
+    Each takes the addresses of `arrays`, the address of `scratch_size` vectors for each of the `threads`, and how many
+    threads may really run. The results do not depend on that last number.
     """
 
     def __init__(self, schedule: Schedule, arrays: Sequence[Array], batch: int, threads: int) -> None:
@@ -59,7 +60,7 @@ class Source:
         for start in range(0, len(statements), _STEPS_IN_A_FUNCTION):
             name, body = f"steps_{len(self._functions)}", "\n".join(statements[start : start + _STEPS_IN_A_FUNCTION])
             self._functions.append(f"OUTLINE void {name}({_PARAMETERS}, Tile tile) {{\n{body}\n}}")
-            calls += f"{name}(arrays, scratch, {tile});\n"
+            calls += f"{name}(arrays, scratch, team, {tile});\n"
         return calls
 
     def _export(self, statements: list[str]) -> None:
@@ -72,7 +73,7 @@ class Source:
     def _pass(self, steps: Sequence[Step]) -> str:
         body, threads = self._split(list(map(self._statement, steps)), "tile"), self._threads
         return (
-            f"{{ f32* all = scratch;\n{f'#pragma omp parallel for num_threads({threads})' * (threads > 1)}\n"
+            f"{{ f32* all = scratch;\n{'#pragma omp parallel for num_threads(team)' * (threads > 1)}\n"
             f"for (int thread = 0; thread < {threads}; thread++) {{\n"
             f"f32* scratch = all + thread * {self.scratch_size};\n"
             f"FOR_TILES({self._batch}, thread, {threads}) {{\n{body}}} }} }}"
