@@ -70,6 +70,11 @@ class Indexing:
         return rows.gather(1, places[(..., *[None] * (rows.ndim - 2))].expand(-1, -1, *rows.shape[2:]).long())
 
     def _index_put(self, x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Tensor | None:
+        *skipped, mask = indices
+        if mask is not None and mask.dtype == torch.bool and all(each is None for each in skipped) and not values.ndim:
+            # The gradient of `logits[~legal] = -1e10` is such a write.
+            mask, values = mask[(..., *[None] * (x.ndim - len(skipped) - mask.ndim))], values.to(x.device)
+            return torch.where(mask, x + values if accumulate else values, x)
         if (found := self._places(x, indices)) is None:
             return None
         dims, places = found

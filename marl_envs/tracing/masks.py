@@ -1,7 +1,8 @@
-"""Reads and writes through a boolean mask, whose sizes depend on the data, recorded as operations of fixed size.
+"""Records indexing whose meaning depends on the data: by a boolean mask, or by an integer that is in a tensor.
 
-`x[mask]` is stood in for by all of `x`. Whatever treats the selected rows one by one is done to the stand-in too, and
-`y[mask] = ...` then keeps the rows of it that the mask names. Any other use of a selection is refused.
+The size of `x[mask]` is not fixed, so the graph keeps all of `x` in its place. An operation that treats the selected
+rows one by one is applied to all rows, and `y[mask] = ...` then keeps those that the mask names. Any other use of a
+selection is refused, unless the mask is the same for every env and on every step.
 """
 
 import weakref
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from marl_envs.tracing import internals
+from marl_envs.tracing import internals, kernels, views
 from marl_envs.tracing.graph import Value, leaves, swap
 from marl_envs.tracing.recorder import Recorder
 from marl_envs.tracing.refusal import NotCompilable, current_line
@@ -29,7 +30,7 @@ _ALONG_AN_AXIS = {"squeeze", "unsqueeze", "sum", "mean", "any", "all", "amin", "
 
 class _Selection(NamedTuple):
     tensor: "weakref.ref[Tensor]"
-    whole: Tensor  # [mask.numel(), ...]
+    whole: Tensor  # All rows, selected or not: [mask.numel(), ...]
     mask: Value
     line: str | None
 
@@ -42,8 +43,17 @@ def _is_basic(part: Any) -> bool:
     return part is None or part is Ellipsis or type(part) in (int, slice)
 
 
+def _is_mask(part: Any) -> bool:
+    return isinstance(part, Tensor) and part.dtype == torch.bool
+
+
+def _axes_taken(parts: Iterable[Any]) -> int:
+    """Return how many axes of a tensor these parts of a key stand for, not counting an ellipsis."""
+    return sum(part.ndim if _is_mask(part) else part is not None and part is not Ellipsis for part in parts)
+
+
 class Masks:
-    """Stands between the scenario's calls to torch and the recorder."""
+    """Passes the step's calls to torch on to the recorder, after rewriting those that index in these ways."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -56,7 +66,10 @@ class Masks:
     def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a torch function for real, and see that it is recorded."""
         recorder, name = self._recorder, getattr(func, "__name__", "")
-        if name in ("__getitem__", "__setitem__") and self._masked(*args[:2]):
+        indexes = name in ("__getitem__", "__setitem__")
+        if indexes and not self._find(args[0]) and (simpler := self._simpler(*args)):
+            return self.call(func, (*simpler, *args[2:]), kwargs)
+        if indexes and self._masked(*args[:2]):
             work = self._select if name == "__getitem__" else self._assign
             planned = recorder.guarded(work, *args)
         elif self._selections and any(map(self._find, leaves((args, kwargs), Tensor))):
@@ -74,10 +87,53 @@ class Masks:
         for selection in filter(None, map(self._find, tensors)):
             self._recorder.refuse(NotCompilable(_SIZE, selection.line))
 
+    def _simpler(self, tensor: Tensor, key: Any, *value: Any) -> tuple[Tensor, tuple[Any, ...]] | None:
+        """Return the same indexing without one of its integers in a tensor, or with indices for a fixed mask."""
+        recorder, parts = self._recorder, _parts(key)
+        for place, part in enumerate(parts):
+            if not isinstance(part, Tensor) or self._find(part):
+                continue
+            before, after = parts[:place], parts[place + 1 :]
+            from_end = any(each is Ellipsis for each in before)
+            dim = tensor.ndim - _axes_taken(parts[place:]) if from_end else _axes_taken(before)
+            if not part.ndim and part.dtype in (torch.int32, torch.int64) and 0 <= dim < tensor.ndim:
+                with recorder.unrecorded():
+                    entry = tensor.select(dim, int(part))
+                recorder.guarded(self._record_entry, entry, tensor, dim, part)
+                return entry, (*before, *after)
+            # One value for all selected entries can be written through any mask.
+            if _is_mask(part) and part.ndim and not (value and (not isinstance(value[0], Tensor) or not value[0].ndim)):
+                fits = part.shape == tensor.shape[dim : dim + part.ndim]
+                if fits and (indices := recorder.guarded(self._fixed_indices, part, dim)):
+                    return tensor, (*before, *indices, *after)
+        return None
+
+    def _record_entry(self, entry: Tensor, tensor: Tensor, dim: int, index: Tensor) -> None:
+        recorder, size = self._recorder, tensor.shape[dim]
+        recorder.require((index >= -size) & (index < size))
+        place = recorder.read((index.long() % size).view(1))
+        with recorder.unrecorded():
+            buffer = views.Entry(recorder.graph, recorder.view(tensor), dim, place)
+            recorder.bind(entry, views.View(buffer, (), buffer.value.shape).reshape(tuple(entry.shape)))
+
+    def _fixed_indices(self, mask: Tensor, dim: int) -> list[Tensor] | None:
+        """Return the indices of a mask that is a constant, or a setting such as `~self.eye`, which each step checks."""
+        recorder = self._recorder
+        inputs = {node for node in kernels.needed([recorder.read(mask).node]) if node.op is None and node.data is None}
+        # A matrix over agents may have as many rows as there are envs.
+        shapes = {node.shape for node in inputs if node.shape != mask.shape or mask.ndim == 1}
+        for_each_env = any(shape[:1] == (recorder.graph.batch,) for shape in shapes)
+        if inputs and (not dim or for_each_env or any(draw.node in inputs for draw in recorder.draws)):
+            return None
+        with recorder.unrecorded():
+            found, indices = mask.tolist(), mask.nonzero().T.tolist()
+        recorder.require(mask == torch.tensor(found, device=mask.device))
+        return [torch.tensor(each, dtype=torch.int64, device=mask.device) for each in indices]
+
     def _masked(self, tensor: Tensor, key: Any) -> bool:
         """Return whether `key` is one mask, with only slices before it and only plain indices after it."""
         others = [part for part in _parts(key) if not _is_basic(part)]
-        if len(others) != 1 or not isinstance(mask := others[0], Tensor) or mask.dtype != torch.bool or not mask.ndim:
+        if len(others) != 1 or not _is_mask(mask := others[0]) or not mask.ndim:
             return False
         return not (self._find(tensor) or self._find(mask))
 
@@ -116,6 +172,7 @@ class Masks:
             self._recorder.write(whole, self._recorder.read(new))
 
     def _rowwise(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Apply `func` to all rows of the selections among its arguments, or refuse it if it mixes rows."""
         if getattr(func, "__self__", None) in _SAME_FOR_ANY_SIZE or name == "dim":
             return None
         tensors = list(leaves((args, kwargs), Tensor))

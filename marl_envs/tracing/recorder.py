@@ -89,9 +89,8 @@ class Recorder:
         self.graph = Graph(batch)
         self.device = device
         self.sources = sources
-        self.inputs: dict[
-            int, tuple[Node, Buffer, Tensor]
-        ] = {}  # By source: its node, and a copy from before the step.
+        # For each source that is used: its node, its buffer, and a copy from before the step.
+        self.inputs: dict[int, tuple[Node, Buffer, Tensor]] = {}
         self.first_values: dict[int, Value] = {}
         self.branches: list[Branch] = []
         self.answers: dict[str, bool] = {}  # How the user's branches went, by names that are the same in every process.
@@ -100,9 +99,7 @@ class Recorder:
         self.refusal: NotCompilable | None = None
         self.unwatched: NotCompilable | None = None  # For a tensor that is neither a source nor made by the step.
         self.paused = False
-        self.fixed: set[int] = (
-            set()
-        )  # The ids of tensors that never change. They are built in, unless they are sources.
+        self.fixed: set[int] = set()  # The ids of tensors that never change, and are built in if they are not sources.
         self.operations = 0
         self._forced, self._visits = answers or {}, Counter[str]()
         self._numbers = {id(tensor): number for number, tensor in enumerate(sources)}
@@ -120,7 +117,7 @@ class Recorder:
         if tensor.device.type != self.device.type or tensor.layout != torch.strided:
             raise NotCompilable(f"uses a tensor that is not a dense one on {self.device}")
         if id(tensor) in self.fixed and id(tensor) not in self._numbers:
-            return self._bind(tensor, View(Buffer(self.graph.constant(tensor), borrowed=True), (), tuple(tensor.shape)))
+            return self.bind(tensor, View(Buffer(self.graph.constant(tensor), borrowed=True), (), tuple(tensor.shape)))
         # An axis of a weight or of a replay buffer may have the batch's size by chance.
         turn = not isinstance(tensor, torch.nn.Parameter) and tensor.shape[:1] <= (self.graph.batch,)
         node, value = self.graph.input(tensor, turn)
@@ -130,9 +127,9 @@ class Recorder:
         else:
             self.first_values[buffer.source] = value
             self.inputs[buffer.source] = node, buffer, tensor.detach().clone(memory_format=torch.contiguous_format)
-        return self._bind(tensor, View(buffer, (), value.shape))
+        return self.bind(tensor, View(buffer, (), value.shape))
 
-    def _bind(self, tensor: Tensor, view: View) -> View:
+    def bind(self, tensor: Tensor, view: View) -> View:
         self._views[id(tensor)] = weakref.ref(tensor), view
         return view
 
@@ -230,22 +227,22 @@ class Recorder:
                 result.zero_()
             if name == "lift_fresh" and not result.untyped_storage().resizable():
                 # torch.from_numpy() shares the array's memory, so a write to this tensor is a write to Python's state.
-                self._bind(result, View(Buffer(graph.constant(result), borrowed=True), (), tuple(result.shape)))
+                self.bind(result, View(Buffer(graph.constant(result), borrowed=True), (), tuple(result.shape)))
             else:
                 self._keep(traits, result, graph.constant(result))
         elif traits.view:
             if traits.mutates and self.view(args[0]).buffer.source is not None:
                 raise NotCompilable(f"changes the shape of a kept tensor with {name}()")
             for tensor, view in zip(results, views.views_of(self.view(args[0]), name, args[1:], results), strict=True):
-                self._bind(tensor, view)
+                self.bind(tensor, view)
         elif not results:
             self._leave(name, args, result)
         elif name in LAYERS and not kwargs and (value := LAYERS[name](graph, *swap(args, Tensor, self.view))):
-            self._bind(result, View(Buffer(value), (), value.shape).reshape(tuple(result.shape)))
+            self.bind(result, View(Buffer(value), (), value.shape).reshape(tuple(result.shape)))
         elif _is_rowwise(traits, args, kwargs, result) and (rows := row_by_row(graph, swap(args, Tensor, self.view))):
             operands = (rows.operands[0], -1) if name == "cat" else rows.operands
             (value,) = self._compute(op, operands, kwargs, result.reshape(*rows.axes, -1))
-            self._bind(result, View(Buffer(value), (), value.shape).reshape(tuple(result.shape)))
+            self.bind(result, View(Buffer(value), (), value.shape).reshape(tuple(result.shape)))
         else:
             args, kwargs = swap((args, kwargs), Tensor, self.read)
             if result is results[0] and result.device.type != self.device.type:  # noqa: SIM102
@@ -258,7 +255,7 @@ class Recorder:
         if traits.mutates:
             self.write(tensor, value)
         else:
-            self._bind(tensor, View(Buffer(value), (), value.shape))
+            self.bind(tensor, View(Buffer(value), (), value.shape))
 
     def _leave(self, name: str, args: tuple[Any, ...], result: Any) -> None:
         """Record an operation that hands Python something other than a tensor."""

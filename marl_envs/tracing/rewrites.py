@@ -1,7 +1,7 @@
-"""torch functions that look at their arguments' values in C++, spelt out in operations that can be recorded.
+"""Replacements for torch functions that cannot be recorded as they are, most because they look at values in C++.
 
-Each draws the numbers that torch's own does on the CPU, or returns None to leave the call to torch. Recurrent layers
-are here because a GPU runs them as single operators that the compiler does not know.
+Each gives the results, and draws the numbers, that torch's own does on the CPU. It returns None to leave the call to
+torch. Recurrent layers are here because a GPU runs them as single operators that the compiler does not know.
 """
 
 from collections.abc import Callable
@@ -44,7 +44,7 @@ def _multinomial(
     weights = base if base is not None and whole and base.is_contiguous() and input.is_contiguous() else input
     if not ((weights >= 0) & (weights < torch.inf) & (weights.sum(-1, keepdim=True) > 0)).all():
         return None
-    if weights.is_cpu:  # exponential_() takes these steps too, but one element at a time
+    if weights.is_cpu:  # exponential_() computes the same, but one element at a time.
         noise = -(-torch.empty_like(weights, dtype=torch.float64).uniform_(generator=generator)).log1p()
     else:
         noise = torch.empty_like(weights).exponential_(1, generator=generator)
@@ -76,8 +76,8 @@ def _lstm_cell(
 
 
 def _recurrent(given: Tensor, state: Any, weights: Any, *options: Any) -> tuple[Tensor, ...] | None:
-    """Stand for `torch.gru`, whose `state` is a tensor, and `torch.lstm`, whose `state` is a pair."""
-    if not isinstance(weights, list | tuple):  # a packed sequence
+    """Replace `torch.gru`, whose `state` is a tensor, and `torch.lstm`, whose `state` is a pair."""
+    if not isinstance(weights, list | tuple):  # The input is a packed sequence.
         return None
     biased, layers, dropout, training, both_ways, batch_first = options
     each = 4 if biased else 2
@@ -105,9 +105,17 @@ def _batch_norm(
     return scaled if bias is None else scaled + bias.view(shape)
 
 
+def _fill_diagonal(matrix: Tensor, fill_value: Any, wrap: bool = False) -> Tensor | None:
+    if wrap or matrix.ndim != 2:
+        return None
+    matrix.diagonal().fill_(fill_value)
+    return matrix
+
+
 REWRITES: dict[Any, Callable[..., Any]] = {
     F.one_hot: _one_hot,
     F.batch_norm: _batch_norm,
+    Tensor.fill_diagonal_: _fill_diagonal,
     torch.normal: _normal,
     torch.multinomial: _multinomial,
     Tensor.multinomial: _multinomial,

@@ -1,13 +1,17 @@
-"""Views and in-place writes, turned into pure operations: a tensor is a way of looking at a buffer's latest value."""
+"""Turns views and in-place writes into pure operations.
+
+Each tensor is a `View` of a `Buffer`. A write gives the buffer a new value, which all of its views then show.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from marl_envs.tracing.graph import Graph, Shape, Value
+from marl_envs.tracing.graph import Graph, Shape, Value, aten
 from marl_envs.tracing.refusal import NotCompilable
 
 # ("reshape", shape), ("expand", shape), ("permute", dims), ("slice", dim, range) or ("diagonal", offset, dim, dim)
@@ -19,16 +23,16 @@ _RESHAPES |= {"alias", "detach", "detach_"}
 
 @dataclass(eq=False)
 class Buffer:
-    """The memory behind a tensor and its views. `source` numbers the tensor from outside that it is, if any."""
+    """The memory behind a tensor and its views. `source` is its number among the step's sources, if it is one."""
 
     value: Value
     source: int | None = None
     written: bool = False
-    borrowed: bool = False  # the memory is a NumPy array's
+    borrowed: bool = False  # The memory belongs to a NumPy array.
 
 
 class View(NamedTuple):
-    """A tensor of `shape`: the buffer after `moves`."""
+    """A tensor of `shape`, which is what applying `moves` to the buffer gives."""
 
     buffer: Buffer
     moves: tuple[Move, ...]
@@ -49,6 +53,27 @@ class View(NamedTuple):
 
     def reshape(self, shape: Shape) -> "View":
         return self.then(("reshape", shape), shape)
+
+
+class Entry(Buffer):
+    """The view `whole.select(dim, index)`, whose position is in a tensor and so may differ on every step."""
+
+    def __init__(self, graph: Graph, whole: View, dim: int, index: Value) -> None:
+        self._graph, self._whole, self._dim, self._index = graph, whole, dim, index
+        self._shape = (*whole.shape[:dim], 1, *whole.shape[dim + 1 :])
+
+    @property
+    def value(self) -> Value:
+        graph, whole = self._graph, read(self._graph, self._whole)
+        args = graph.plain(whole), self._dim, graph.plain(self._index)
+        return graph.from_plain(graph.add(aten.index_select.default, args, self._shape, whole.node.dtype))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        graph, old = self._graph, read(self._graph, self._whole)
+        places = torch.arange(old.shape[self._dim], device="cpu").view(-1, *[1] * len(old.shape[self._dim + 1 :]))
+        here = graph.pointwise(aten.eq.Tensor, (graph.constant(places), self._index), tuple(places.shape), torch.bool)
+        write(graph, self._whole, graph.pointwise(aten.where.self, (here, new, old), old.shape, old.node.dtype))
 
 
 def views_of(view: View, name: str, args: Sequence[Any], results: Sequence[Tensor]) -> list[View]:
@@ -110,6 +135,8 @@ def write(graph: Graph, view: View, new: Value) -> None:
             new = graph.permute(new, sorted(range(len(new.shape)), key=args[0].__getitem__))
         elif name == "slice":
             new = _splice(graph, old, new, *args)
+        elif name == "diagonal":
+            new = _on_diagonal(graph, old, new, *args)
         elif name == "reshape" or (name == "expand" and math.prod(new.shape) == math.prod(old.shape)):
             new = graph.reshape(new, old.shape)
         else:
@@ -117,7 +144,23 @@ def write(graph: Graph, view: View, new: Value) -> None:
     view.buffer.value, view.buffer.written = new, True
 
 
+def _on_diagonal(graph: Graph, old: Value, new: Value, offset: int, first: int, second: int) -> Value:
+    """Return `old` with `new` on one of its diagonals."""
+    rank = len(old.shape)
+    first, second = (first % rank, second % rank) if offset >= 0 else (second % rank, first % rank)
+    order = [*(dim for dim in range(rank) if dim not in (first, second)), first, second]
+    old = graph.permute(old, order)
+    # Entry i of the diagonal is now in row i. Spread it along that row, and keep it only where the diagonal crosses.
+    rows = graph.expand(graph.reshape(new, (*new.shape, 1)), (*new.shape, old.shape[-1]))
+    rows = graph.cat([rows, graph.slice(old, rank - 2, range(new.shape[-1], old.shape[-2]))], rank - 2)
+    crossing = torch.zeros(old.shape[-2:], dtype=torch.bool, device="cpu")
+    crossing.diagonal(abs(offset)).fill_(True)
+    new = graph.pointwise(aten.where.self, (graph.constant(crossing), rows, old), old.shape, old.node.dtype)
+    return graph.permute(new, sorted(range(rank), key=order.__getitem__))
+
+
 def _splice(graph: Graph, old: Value, new: Value, dim: int, span: range) -> Value:
+    """Return `old` with `new` at the positions `span` along `dim`."""
     pieces, start = [], 0
     runs = [span] if span.step == 1 else [range(index, index + 1) for index in span]
     for i, run in enumerate(runs):

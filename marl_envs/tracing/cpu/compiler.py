@@ -70,7 +70,9 @@ def _build(command: list[str], code: str, folder: Path) -> Path:
         except RuntimeError:
             if not threaded:
                 raise
-            _run([*command, "-o", str(built)], code)  # Clang may come without OpenMP. One thread then does all the work.
+            _run(
+                [*command, "-o", str(built)], code
+            )  # Clang may come without OpenMP. One thread then does all the work.
         return built.replace(folder / _name_for(built))
 
 

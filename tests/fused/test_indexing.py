@@ -1,0 +1,111 @@
+"""Ordinary ways to index compile, and give the plain collector's batches."""
+
+import pytest
+import torch
+
+from tests.fused.parts import Actor, Twins, Walkers
+from tests.learn import test_updates
+
+
+def by_a_counter(env, x):
+    return x * env.prices[env.t % 7] + env.history[:, env.t % 3 - 2, None, None] + x[..., env.t % 3, :][:, None]
+
+
+def written_by_a_counter(env, x):
+    seen = env.history[:, env.t % 3]
+    env.history[:, env.t % 3] += x[:, 0, 0]
+    env.history[:, (env.t + 1) % 3][1:] = 2
+    return seen[:, None, None] + env.history[..., None]
+
+
+def without_oneself(env, x):
+    gaps, eye = x - x.mT, torch.eye(3, dtype=torch.bool)
+    gaps[:, ~eye] *= 2
+    return gaps[:, ~eye].view(-1, 3, 2) + gaps[..., ~env.eye].view(-1, 3, 2) + env.eye[~eye].sum()
+
+
+def on_diagonals(env, x):
+    gaps, shared = x - x.mT, x[0] * x[1, :2].mT
+    gaps.diagonal(dim1=1, dim2=2).fill_(9)
+    gaps.diagonal(-1, 1, 2).add_(x[:, 1:, 0])
+    gaps[:, 1:].diagonal(1, -1, -2)[:] = x[:, 0]
+    gaps[:, range(3), range(3)] += x[..., 0]
+    return gaps + shared.fill_diagonal_(5).sum(1)
+
+
+class Indexes(Walkers):
+    def __init__(self, extra, **options):
+        super().__init__(**options)
+        self.extra, self.t, self.prices = extra, torch.tensor(0), torch.arange(7.0)
+        self.eye, self.history = torch.eye(3, dtype=torch.bool), torch.zeros(*self.batch_size, 3)
+
+    def _step(self, tensordict):
+        results = super()._step(tensordict)
+        extra = self.extra(self, self.place)
+        self.t += 1
+        results["agents", "reward"] = (extra * torch.arange(1, extra.shape[-1] + 1)).sum(-1, keepdim=True)
+        return results
+
+
+@pytest.mark.parametrize("envs", [3, 5])
+@pytest.mark.parametrize("extra", [by_a_counter, written_by_a_counter, without_oneself, on_diagonals])
+def test_indexing_in_a_step(extra, envs):
+    twins = Twins(lambda: Indexes(extra, batch_size=(envs,)))
+    twins.compare()
+    twins.assert_fused()
+    torch.testing.assert_close(twins.fused.env.history, twins.plain.env.history)
+
+
+@pytest.mark.slow
+def test_indexing_in_generated_code(compiler):
+    def extra(env, x):
+        kinds = by_a_counter, written_by_a_counter, without_oneself, on_diagonals
+        return torch.cat([kind(env, x) for kind in kinds], -1)
+
+    twins = Twins(lambda: Indexes(extra, batch_size=(19,)))
+    twins.compare()
+    twins.assert_fused()
+
+
+def test_a_mask_that_is_a_setting_may_change():
+    twins = Twins(lambda: Indexes(without_oneself))
+    twins.compare(1)
+    twins.change(lambda each: each.env.eye.copy_(each.env.eye.flip(0)))
+    twins.compare()
+
+
+@pytest.mark.parametrize("extra", [lambda env, x: x * env.prices[env.t], lambda env, x: x.long() % (5 - env.t) / 2])
+def test_a_counter_that_runs_out_raises_the_usual_error(extra):
+    twins, errors = Twins(lambda: Indexes(extra)), []
+    for each in (twins.fused, twins.plain):
+        with pytest.raises((IndexError, RuntimeError)) as caught:
+            next(each)
+        errors.append((str(caught.value), int(each.env.t)))
+    assert errors[0] == errors[1] and twins.fused.compiled
+
+
+class Masking(Actor):
+    def forward(self, td):
+        logits, legal = self.head(self.body(td["agents", "observation"])), td["agents", "action_mask"]
+        logits[~legal] = -1e10
+        logits[~legal & (logits > 0)] = -torch.inf
+        td["agents", "action"] = torch.distributions.Categorical(logits=logits).sample()
+        return td
+
+
+def test_illegal_actions_are_masked_in_place():
+    twins = Twins(lambda: Walkers(masked=True), Masking)
+    twins.compare()
+    twins.assert_fused()
+
+
+@pytest.mark.slow
+def test_illegal_actions_are_masked_in_an_update():
+    def extra(trainer, out):
+        logits, legal = out * 2, (out > 0) | (torch.arange(4) == 0)
+        logits[~legal] = -1e10
+        return logits.log_softmax(-1)[..., 0].mean()
+
+    twins = test_updates.Twins(extra=extra)
+    twins.train()
+    assert twins.update.compiled, twins.update.compile_reason
