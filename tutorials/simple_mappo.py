@@ -89,6 +89,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     parser.add_argument("--lmbda", type=float, default=0.8, help="GAE's lambda")
     parser.add_argument("--clip", type=float, default=0.2, help="PPO's limit on the change in a probability")
     parser.add_argument("--entropy", type=float, default=0.01, help="weight of the entropy bonus")
+    parser.add_argument("--compile", action="store_true", help="compile the update, and the steps of a torch env")
     args = parser.parse_intermixed_args(argv)
     if any("=" not in option for option in args.options):
         parser.error(f"simulator options are written key=value, got {args.options}")
@@ -109,13 +110,30 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     policy = nn.Sequential(*(Agents(env, group, everyone) for group in env.group_map)).to(args.device)
     optimizer = torch.optim.Adam(policy.parameters(), args.lr, eps=1e-5, fused=True)
 
-    # 3. Collect. A batch is [envs, steps], with each step's results under "next". Episodes run on across batches.
+    # 3. The update. The actor learns where an agent moved, and the critic wherever it was alive.
+    def step(chosen: Tensor) -> None:
+        agents = rows[chosen]
+        distribution, advantage = model.distribution(agents), agents["advantage"].squeeze(-1)
+        ratio = (distribution.log_prob(agents["sample"]) - agents["log_prob"]).exp()
+        gain = torch.minimum(ratio * advantage, ratio.clamp(1 - args.clip, 1 + args.clip) * advantage)
+        error = model.value(agents, states[chosen]) - model.value_norm.normalize(agents["value_target"])
+        loss = -learn.masked_mean(gain + args.entropy * distribution.entropy(), agents["mask"])
+        loss += 0.5 * learn.masked_mean(error.square(), ~agents["done"])
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    update = learn.CompiledUpdate(step) if args.compile else lambda minibatches: list(map(step, minibatches))
+
+    # 4. Collect. A batch is [envs, steps], with each step's results under "next". Episodes run on across batches.
     frames, stats = args.num_envs * args.steps, learn.EpisodeStats()
-    with env, me.Collector(env, policy, frames_per_batch=frames, total_frames=args.frames) as collector:
+    collector = me.Collector(env, policy, frames_per_batch=frames, total_frames=args.frames, compile=args.compile)
+    with env, collector:
         for index, batch in enumerate(collector):
             optimizer.param_groups[0]["lr"] = args.lr * (1 - index * frames / args.frames)
             for model in policy:
-                # 4. Estimate advantages. gae bootstraps through a time limit, and knows who is dead or waiting.
+                # 5. Estimate advantages. gae bootstraps through a time limit, and knows who is dead or waiting.
                 with torch.no_grad():
                     for td in (batch, batch["next"]):
                         value = model.value(td[model.group], state(td))
@@ -125,25 +143,14 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
                 model.value_norm.update(rows["value_target"], ~rows["done"])
                 states = state(batch).flatten(0, 1)
 
-                # 5. Update. The actor learns where an agent moved, and the critic wherever it was alive.
-                for _ in range(args.epochs):
-                    for chosen in torch.randperm(frames, device=args.device).chunk(args.minibatches):
-                        agents = rows[chosen]
-                        distribution, advantage = model.distribution(agents), agents["advantage"].squeeze(-1)
-                        ratio = (distribution.log_prob(agents["sample"]) - agents["log_prob"]).exp()
-                        gain = torch.minimum(ratio * advantage, ratio.clamp(1 - args.clip, 1 + args.clip) * advantage)
-                        error = model.value(agents, states[chosen]) - model.value_norm.normalize(agents["value_target"])
-                        loss = -learn.masked_mean(gain + args.entropy * distribution.entropy(), agents["mask"])
-                        loss += 0.5 * learn.masked_mean(error.square(), ~agents["done"])
-                        optimizer.zero_grad()
-                        loss.backward()
-                        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                        optimizer.step()
+                # 6. Learn from the rows, in minibatches.
+                orders = [torch.randperm(frames, device=args.device) for _ in range(args.epochs)]
+                update([chosen for order in orders for chosen in order.chunk(args.minibatches)])
 
             if len(stats.update(batch)):
                 print(f"{collector.frames:>9,} frames, mean return:", mean_returns(stats.recent, env))
 
-        # 6. Evaluate on fresh episodes, with each agent's likeliest action.
+        # 7. Evaluate on fresh episodes, with each agent's likeliest action.
         returns = mean_returns(me.evaluate(env, policy.eval(), episodes=args.num_envs, seed=args.seed + 1), env)
     print("Greedy, on fresh episodes:", returns)
     return returns

@@ -1,13 +1,13 @@
 """Traces a step, reuses the compiled graph while it is valid, and otherwise runs the eager step."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from marl_envs.tracing import internals, kernels
+from marl_envs.tracing import kernels
 from marl_envs.tracing.engine import Engine
 from marl_envs.tracing.graphs import MAX_MISSES, Current, GraphCache, Limits
 from marl_envs.tracing.guard import StateGuard, describe
@@ -66,27 +66,6 @@ class CompiledFunction(GraphCache):
         if current := self._in_force(actions):
             return self._run(current, actions)
         return self._look_again(actions)
-
-    def repeat(self, firsts: Sequence[Tensor], actions: Mapping[Any, Tensor]) -> None:
-        """Call it with each of `firsts`, which are alike, as the first of `actions`. One check serves many calls."""
-        actions, checked = dict(actions), None
-        if any(action.requires_grad for action in actions.values()):
-            self.fall_back("one of its arguments needs gradients: detach it, or reach it through an attribute")
-        elif self._current and any(map(internals.has_hooks, self._current.guard.tensors)):
-            self.fall_back("a parameter has a hook on its gradient")
-        while firsts:
-            actions[next(iter(actions))], done = firsts[0], 0
-            if self.reason is not None:
-                self(actions)
-            elif (current := self._in_force(actions)) and (current is checked or _fits(current, actions, firsts)):
-                program, guard, _ = checked = current
-                self._count_compiled(done := program.repeat([*actions.values(), *guard.tensors], firsts))
-                self.compiled_steps += done
-                if not done:
-                    self._run(current, actions)
-            else:
-                self._look_again(actions)
-            firsts = firsts[done or 1 :]
 
     def _setting(self, actions: Mapping[Any, Tensor]) -> list[Any]:
         modes = torch.get_default_dtype(), torch.is_autocast_enabled(self._device.type)
@@ -183,11 +162,6 @@ class CompiledFunction(GraphCache):
                 raise refusal
         elif self._unsettled > MAX_UNSETTLED:
             raise guard.blame("runs other code each time, and changes {}", changed)
-
-
-def _fits(current: Current, actions: Mapping[Any, Tensor], firsts: Sequence[Tensor]) -> bool:
-    sources = [*actions.values(), *current.guard.tensors, *firsts[1:]]
-    return current.guard.is_intact() and current.graph.overlap(sources) is None
 
 
 def _changes_a_number(seen: StepTrace) -> bool:

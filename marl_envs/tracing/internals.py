@@ -1,7 +1,8 @@
 """The one place that touches torch's private API: operator schemas, the dispatch hook, and Inductor, for GPUs."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -97,7 +98,8 @@ def all_true(mask: Tensor) -> bool:
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    torch._foreach_copy_(list(targets), list(sources))
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
 
 
 def allocator(forms: Sequence[tuple[Sequence[int], torch.dtype]]) -> Callable[[], list[Tensor]]:
@@ -115,18 +117,26 @@ def base_of(tensor: Tensor) -> Tensor | None:
 
 def has_hooks(tensor: Tensor) -> bool:
     """Return whether a function has been registered for the tensor's gradient."""
-    return bool(tensor._backward_hooks)
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def calls_python(outputs: Iterable[Tensor]) -> bool:
-    """Return whether the backward pass from `outputs` runs code that was written in Python."""
-    seen, stack = set[Any](), [output.grad_fn for output in outputs]
+def step_hooks(optimizer: Any) -> int:
+    """Return how many functions have been registered for an optimiser's step."""
+    home = sys.modules["torch.optim.optimizer"]
+    own = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+    return own + len(home._global_optimizer_pre_hooks) + len(home._global_optimizer_post_hooks)
+
+
+def weights_of(*outputs: Tensor) -> list[Tensor] | None:
+    """Return the tensors to which the backward pass from `outputs` leads, or None if it runs Python code."""
+    seen, stack = dict[Any, None](), [output.grad_fn for output in outputs]
     while stack:
         if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
+            seen[node] = None
             stack += [earlier for earlier, _ in node.next_functions]
-    hooked = (getattr(node, "variable", None) is not None and has_hooks(node.variable) for node in seen)
-    return any(hooked) or any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)
+    weights = [node.variable for node in seen if getattr(node, "variable", None) is not None]
+    custom = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)
+    return None if custom or any(map(has_hooks, weights)) else weights
 
 
 def has_triton() -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,37 +61,35 @@ class Program(WriteBack):
         self.generator_states(states)
         return None
 
-    def repeat(self, sources: Sequence[Tensor], firsts: Sequence[Tensor]) -> int:
-        """Run the graph with each of `firsts` as the first source, and return for how many in a row it could be run.
+    def repeat(self, sources: Sequence[Tensor], firsts: Sequence[Tensor]) -> list[dict[Any, Tensor]]:
+        """Run the graph with each of `firsts` as the first source, for as long as it can be, and return the results.
 
         The runs take turns to write two copies of the state, and the last one is copied into the sources. The caller
         has checked the sources' shapes and dtypes, and that there is no `overlap`.
         """
-        if self.slots or self.draws or self.keys or not self.written or 0 in self.written:
-            return 0
-        if self.kernel is not self._linked:  # A CUDA graph has memory of its own.
-            return 0
-        written, done = [sources[i] for i in self.written], 0
+        if self.slots or self.draws or 0 in self.written or self.kernel is not self._linked:
+            return []  # A CUDA graph has memory of its own.
+        written, done = [sources[i] for i in self.written], list[dict[Any, Tensor]]()
         if self._copies is None:
-            flag = [sources[0].new_empty((), dtype=torch.bool)] if self.branches else []
             with torch.inference_mode(False):
-                self._copies = [[x.new_empty(x.shape) for x in (sources[0], *written, *flag)] for _ in range(2)]
+                forms: list[Any] = [sources[0], *self.parts[-1].outputs]
+                self._copies = [[sources[0].new_empty(x.shape, dtype=x.dtype) for x in forms] for _ in range(2)]
         turns, given = [], list(sources)
         for (first, *olds), (_, *news) in itertools.permutations(self._copies):
             for i, tensor in zip((0, *self.written), (first, *olds), strict=False):
                 given[i] = tensor
-            turns.append((first, self._linked.bind([x.contiguous() for x in self.inputs(given)], news), news[-1]))
+            turns.append((first, self._linked.bind([x.contiguous() for x in self.inputs(given)], news), news))
         internals.copy_each(self._copies[0][1 : 1 + len(written)], written)
         try:
-            for (first, calls, other_way), value in zip(itertools.cycle(turns), firsts):
+            for (first, calls, news), value in zip(itertools.cycle(turns), firsts):
                 first.copy_(value)
                 for call in calls:
                     call()
-                if self.branches and other_way.item():
+                if self.branches and news[-1].item():
                     break
-                done += 1
+                done.append(dict(zip(self.keys, map(Tensor.clone, self._made(news, sources)), strict=True)))
         except (RuntimeError, IndexError):
             pass  # The eager step raises the usual error.
         finally:  # After Ctrl-C, the runs that have finished still count.
-            internals.copy_each(written, self._copies[done % 2][1 : 1 + len(written)])
+            internals.copy_each(written, self._copies[len(done) % 2][1 : 1 + len(written)])
         return done

@@ -103,7 +103,7 @@ class _Observer(TorchFunctionMode):
         if name in _ESCAPES:
             what = "hands a tensor to NumPy" if name in ("numpy", "__array__") else f"calls {name} on a tensor"
             raise NotCompilable(what)
-        if name == "grad" and internals.calls_python(leaves(args[:1], Tensor)):
+        if name == "grad" and internals.weights_of(*leaves(args[:1], Tensor)) is None:
             raise NotCompilable("takes a gradient through a hook or a custom autograd function")
         if name in _READS:
             read = args[:1]

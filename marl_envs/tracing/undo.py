@@ -1,7 +1,7 @@
 """Takes back what some code has written into tensors."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from marl_envs.tracing.graph import leaves
 
 
 @contextlib.contextmanager
-def writes_undone() -> Iterator[None]:
-    """On exit, give each tensor that this thread may have written in place its old values. Only those are copied."""
+def noted_writes() -> Iterator[Callable[[], None]]:
+    """Yield a function that gives each tensor that this thread has written in place its old values."""
     journal: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
     def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -27,10 +27,18 @@ def writes_undone() -> Iterator[None]:
                     journal[id(tensor)] = tensor, tensor.data, tensor.data.clone()
         return op(*args, **kwargs)
 
-    try:
-        with internals.Intercept(run):
-            yield
-    finally:
+    def undo() -> None:
         for _, memory, old in reversed(journal.values()):
             with torch.inference_mode(memory.is_inference()):
                 memory.copy_(old)
+
+    with internals.Intercept(run):
+        yield undo
+
+
+@contextlib.contextmanager
+def writes_undone() -> Iterator[None]:
+    """Take back the writes on exit."""
+    with contextlib.ExitStack() as afterwards, noted_writes() as undo:
+        afterwards.callback(undo)
+        yield

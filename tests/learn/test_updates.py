@@ -87,14 +87,14 @@ def test_it_follows_new_weights_and_new_data(device, monkeypatch):
     twins.change(lambda each: setattr(each.net[2].bias, "data", each.net[2].bias + 1))
     twins.change(lambda each: setattr(each, "seen", each.seen.flip(0)))
     twins.train([19] * 4)
-    assert twins.compiled_steps == 7
+    assert twins.compiled_steps == 9
 
 
 def test_code_that_builds_a_type_as_it_runs(recorded_graph_only):
     """torch 2.11's `autograd.grad` does so, and that runs code of typing_extensions which looks at the stack."""
     twins = Twins(extra=lambda trainer, out: typing.cast(typing.ClassVar[Trainer], out).mean())
     twins.train()
-    assert twins.compiled_steps == 3
+    assert twins.compiled_steps == 5
 
 
 def test_changed_numbers_draws_and_other_sizes(recorded_graph_only):
@@ -102,7 +102,7 @@ def test_changed_numbers_draws_and_other_sizes(recorded_graph_only):
     twins.train([19, 19, 19, 7, 7, 7, 19])
     twins.change(lambda each: setattr(each, "lr", 0.01))
     twins.train([19] * 3)
-    assert twins.compiled_steps == 5
+    assert twins.compiled_steps == 10
     with pytest.warns(UserWarning, match="more than 4 sizes"):
         twins.train(range(1, 6))
     assert not twins.update.compiled
@@ -183,7 +183,7 @@ def test_a_copy_trains_its_own_weights(recorded_graph_only, duplicate):
     twins.train()
     (other := duplicate(twins)).train()
     twins.compare()
-    assert other.compiled_steps == 6
+    assert other.compiled_steps == 10
 
 
 def test_ctrl_c_keeps_the_minibatches_that_are_done(recorded_graph_only, monkeypatch):
@@ -218,7 +218,7 @@ def attention(trainer, out):
 def test_attention(recorded_graph_only):
     twins = Twins(extra=attention)
     twins.train()
-    assert twins.compiled_steps == 3
+    assert twins.compiled_steps == 5
 
 
 class Doubled(torch.autograd.Function):
@@ -242,7 +242,7 @@ def counts(trainer, out):
         (counts, "calls, which is state on the Python side"),
         (lambda trainer, out: out.mean() * out.mean().item(), ".item()"),
         (lambda trainer, out: Doubled.apply(out).square().mean(), "custom autograd function"),
-        (lambda trainer, out: out.mean().backward(retain_graph=True) or 0, "calls backward"),
+        (lambda trainer, out: out.sum().backward(inputs=[out], retain_graph=True) or 0, "calls backward"),
         (lambda trainer, out: (out.bfloat16() @ out.bfloat16().mT).tanh().mean(), "runs a network in torch.bfloat16"),
     ],
 )
@@ -255,6 +255,6 @@ def test_what_a_graph_cannot_repeat_runs_as_written(recorded_graph_only, extra, 
 
 def test_bad_arguments_are_named():
     with pytest.raises(TypeError, match="must return None"):
-        learn.CompiledUpdate(lambda rows: rows.sum())([torch.ones(3)])
+        learn.CompiledUpdate(lambda rows: [rows.sum()])([torch.ones(3)])
     with pytest.raises(TypeError, match="minibatches that are tensors"):
         learn.CompiledUpdate(lambda rows, lr: None)([torch.ones(3)], 0.1)

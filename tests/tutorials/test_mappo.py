@@ -253,7 +253,7 @@ def test_the_compiled_update_is_the_plain_one(tmp_path, monkeypatch, line):
     if line:
         monkeypatch.setattr(CompiledFunction, "backend", staticmethod(kernels.uncompiled))
     compiled, plain = (updated_twice(tmp_path, f"--epochs 2 {line} {flag}") for flag in ("--compile", ""))
-    for update in (each.update for each in (*compiled.compiled_steps.values(), *compiled.critics.values())):
+    for update in (*compiled.compiled_steps.values(), *(each.compiled for each in compiled.critics.values())):
         assert update.compile_reason is None and all(each.compiled_steps for each in update._by_size.values())
     assert len(compiled.compiled_steps) == len(compiled.policy)
     torch.testing.assert_close(compiled.policy.state_dict(), plain.policy.state_dict(), atol=1e-5, rtol=1e-5)

@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 
 import marl_envs as me
+from marl_envs.tracing import kernels
+from marl_envs.tracing.compiled import CompiledFunction
 from tutorials import simple_mappo
 from tutorials.two_teams import GROUPS
 
@@ -34,6 +36,16 @@ def one_game(max_cycles):
 def test_trains_and_scores_each_group(env, options, groups, device):
     returns = train(env, f"{SHORT} {options} --device {device}")
     assert list(returns) == groups and all(abs(value) < 100 for value in returns.values())
+
+
+@pytest.mark.slow
+def test_compile_trains_each_group_as_the_plain_update_does(monkeypatch):
+    monkeypatch.setattr(CompiledFunction, "backend", staticmethod(kernels.uncompiled))
+    line = f"{SHORT} max_cycles=5 --device cpu"
+    with pytest.warns(UserWarning) as caught:
+        compiled = train("pettingzoo:mpe/simple_tag", f"{line} --compile")
+    assert not any("The update" in str(each.message) for each in caught)
+    assert compiled == pytest.approx(train("pettingzoo:mpe/simple_tag", line), abs=2e-3)
 
 
 @pytest.mark.slow

@@ -7,8 +7,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from .compiled import BETAS, EPS, MAX_NORM, CompiledCritic, CompiledSteps
+from marl_envs import learn
+
 from .learner import Learner, Rows
+
+MAX_NORM = 1.0
 
 
 class PPO:
@@ -16,9 +19,9 @@ class PPO:
 
     def __init__(self, policy: nn.Sequential, args: Namespace) -> None:
         self.policy, self.args = policy, args
-        self.optimizer = torch.optim.Adam(policy.parameters(), args.lr, BETAS, EPS, fused=True)
+        self.optimizer = torch.optim.Adam(policy.parameters(), args.lr, eps=1e-5, fused=True)
         self.critics = {learner: CompiledCritic(learner) for learner in policy if args.compile}
-        self.compiled_steps: dict[Learner, CompiledSteps] = {}
+        self.compiled_steps: dict[Learner, learn.CompiledUpdate] = {}
 
     def update(self, batch: TensorDictBase, progress: float, playing: Tensor | None = None) -> dict[str, float]:
         """Learn from `batch`, with `progress` of the run done. With --tensorboard, return the loss's terms after it."""
@@ -26,15 +29,14 @@ class PPO:
         work = {learner: learner.rows(batch, args, playing, self.critics.get(learner)) for learner in self.policy}
         moves = work[self.policy[0]].moves
         self.optimizer.param_groups[0]["lr"] = args.lr * (1 - progress)
-        lr = torch.full((), args.lr * (1 - progress), device=moves.device)
         orders = [torch.randperm(len(moves), device=moves.device) for _ in range(args.epochs)]
         for learner, rows in work.items():
             minibatches = [chosen for order in orders for chosen in order.chunk(args.minibatches)]
             if args.compile:
                 if learner not in self.compiled_steps:
-                    loss = functools.partial(self.loss, learner)
-                    self.compiled_steps[learner] = CompiledSteps(learner, loss, self.optimizer)
-                self.compiled_steps[learner](rows, minibatches, lr)
+                    step = functools.partial(self.step_on_tensors, learner, rows.map(lambda _: True))
+                    self.compiled_steps[learner] = learn.CompiledUpdate(step)
+                self.compiled_steps[learner](minibatches, *rows.tensors())
             else:
                 for chosen in minibatches:
                     self.step(learner, rows, chosen)
@@ -55,3 +57,27 @@ class PPO:
         nn.utils.clip_grad_norm_(learner.parameters(), MAX_NORM, foreach=True)
         self.optimizer.step()  # The other learners have no gradients, and stay as they are.
         self.optimizer.zero_grad()
+
+    def step_on_tensors(self, learner: Learner, layout: Rows, chosen: Tensor, *tensors: Tensor) -> None:
+        """Call `step` on rows that are given as tensors, because a `CompiledUpdate` takes only those."""
+        given = list(tensors)
+        self.step(learner, layout.map(lambda _: given.pop(0)), chosen)
+
+
+class CompiledCritic:
+    """Gives what `learner.value` does on a batch, `[envs, steps, ...]`, from one compiled graph."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner, self.compiled = learner, learn.CompiledUpdate(self.values)
+
+    def __call__(self, own: list[Tensor], state: list[Tensor], memory: Tensor | None) -> Tensor:
+        row, *others = (each.flatten(0, 1) for each in (*own, *state, memory) if each is not None)
+        return self.compiled([row], *others)[0].unflatten(0, own[0].shape[:2])
+
+    @torch.no_grad()
+    def values(self, *tensors: Tensor) -> Tensor:
+        learner, given = self.learner, list(tensors)
+        own, state = (
+            [given.pop(0) for _ in (0, *each.images)] if each else [] for each in (learner.own, learner.state)
+        )
+        return learner.value(own, state, given[0] if learner.gru else None)
