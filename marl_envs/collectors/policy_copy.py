@@ -107,10 +107,10 @@ class WorkerPolicyState(PolicyState):
         self.generators = parts.generators
         return policy
 
-    def _on_new_weights(self, found: dict[int, Any]) -> None:
+    def _on_new_weights(self, policy: Policy, found: list[Tensor]) -> None:
         self._calls = 0  # The next call is watched too.
         raise ValueError(
-            f"The policy uses a parameter of shape {list(next(iter(found.values())).shape)} that this worker built "
+            f"The policy uses a parameter of shape {list(found[0].shape)} that this worker built "
             "itself, so it would not play the weights that you train. Keep that network in an attribute, a closure or "
             "a global of the policy, as policy_state= cannot put it behind a cache. If the policy builds it on its "
             "first call, call the policy once on env.reset()."

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import warnings
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -38,8 +37,8 @@ class PolicyState(NotPartOfAPolicy):
     def __init__(self, policy: Policy | None, declared: Mapping[str, Any] | None) -> None:
         self.declared = _checked(declared)
         self.first = outlines(PolicyReach(policy))
-        self._unfound = weakref.WeakValueDictionary[int, Tensor]()
-        """The parameters that calls have used, and that the search had not found by then."""
+        self._unfound: list[Tensor] = []
+        """The parameters that calls have used, and that a search just afterwards did not find."""
         self._known: dict[int, Any] | None = None
         self._calls, self._can_watch = 0, True
 
@@ -65,14 +64,14 @@ class PolicyState(NotPartOfAPolicy):
         with WeightWatcher(self._known or ()) as watcher:
             result = call_policy(policy, td)
         if watcher.found:
-            self._on_new_weights(dict(watcher.found))
+            self._on_new_weights(policy, list(watcher.found.values()))
         return result
 
     def state_dict(self, policy: Policy | None, exact: bool = True) -> State:
         """Return the policy's state, or refuse if it would lack weights that the policy has played with."""
         self.expect(parts := self.parts(policy))
-        for number, weight in self._unfound.items():
-            if number not in (self._known or ()):
+        for weight in self._unfound:
+            if id(weight) not in (self._known or ()):
                 raise RuntimeError(
                     f"The policy uses a parameter of shape {list(weight.shape)} that it does not hold in an attribute, "
                     "a closure or a global, so the state would lack it. Pass its network to the collector, as in "
@@ -102,8 +101,10 @@ class PolicyState(NotPartOfAPolicy):
             self._with_pools_as_saved(policy, state, undo).load_state_dict(state)
             yield
 
-    def _on_new_weights(self, found: dict[int, Any]) -> None:
-        self._unfound.update(found)
+    def _on_new_weights(self, policy: Policy, found: list[Tensor]) -> None:
+        """Search again, as the policy may have been given another network since the last search."""
+        self.expect(self.parts(policy))
+        self._unfound = [weight for weight in found if id(weight) not in (self._known or ())] or self._unfound
 
     def _with_pools_as_saved(self, policy: Policy | None, state: State, undo: contextlib.ExitStack) -> PolicyParts:
         """Give each pool the members that it had. One that is missing starts as a copy of a module of its shape."""

@@ -355,3 +355,11 @@ def test_a_network_with_two_names_loads_under_either(saved_as):
     state["state"]["policy"]["weights"] = weights
     loader.load_state_dict(state)
     assert_plays(next(loader), trained)
+
+
+def test_a_policy_that_has_been_given_other_networks_in_turn_is_saved():
+    policy, opponents = hideouts.InSlots(), [network() for _ in range(3)]
+    collector = me.Collector(arena, policy, frames_per_batch=2)
+    for policy.net in opponents:
+        next(collector)
+    assert collector.state_dict()["state"]["policy"]["weights"]["policy.net.bias"].equal(opponents[-1].bias)
