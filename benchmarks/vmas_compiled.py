@@ -15,8 +15,8 @@ import torch
 import marl_envs as me
 from benchmarks.timing import Result, race
 from benchmarks.vmas_coverage import reasons
+from benchmarks.vmas_precheck import without_precheck
 from marl_envs_adapters.vmas import state
-from marl_envs_adapters.vmas.engine import without_precheck
 
 SCENARIOS = ("navigation", "balance", "transport", "simple_spread")
 EPISODE = 100

@@ -51,7 +51,7 @@ def reset_cost(scenario: str, clock: Callable[[], float] = time.perf_counter) ->
         env.rand_step() if not env.is_done.any() else env.reset()
         targets = np.arange(step % EPISODE, NUM_ENVS, EPISODE)
         start = clock()
-        env._resets.some(targets)
+        env._resets.some(targets, env.shared_redraws)
         times.append(clock() - start)
     mean, median = 1e6 * np.mean(times[1:]), 1e6 * np.median(times[1:])
     detail = f"method {env.reset_method}; median {median:.0f} us; the first, with its trials, {times[0]:.2f} s"

@@ -314,6 +314,8 @@ class Reach:
         hooks: the methods that a library will call on them, such as `"step"`.
         enter: says whether to look inside the value at a place. By default every value is entered.
         reads: says whether to read the code and the globals of a module. By default all but libraries are read.
+        engine: says whether a module is of the simulator that calls the user's code. Its code is read, but is taken to
+            run no constructor and to look up nothing of the user's by a computed name.
         named_only: whether an object's own attributes also wait until some code mentions them.
         unwrap: returns the object to look into in place of a wrapper around it.
         exhaustive: whether to follow every method of the user's own classes, and all that native objects such as
@@ -329,6 +331,7 @@ class Reach:
         *,
         enter: Enter | None = None,
         reads: Callable[[str], bool] = _is_users,
+        engine: Callable[[str], bool] = lambda module: False,
         named_only: bool = False,
         unwrap: Callable[[Any], Any] = lambda value: value,
         exhaustive: bool = False,
@@ -340,7 +343,9 @@ class Reach:
         """The functions whose code was read."""
         self.names = set(hooks)
         """The hooks, and all that those functions mention."""
-        self._reads, self._named_only = reads, named_only
+        self.user_names = set(self.names)
+        """The same, without the names that only the engine mentions."""
+        self._reads, self._engine, self._named_only = reads, engine, named_only
         self._exhaustive = exhaustive
         self._waiting: dict[str, list[tuple[Path, Place]]] = defaultdict(list)
         self._queue = deque(((name,), Place.of(root)) for name, root in roots.items())
@@ -356,13 +361,14 @@ class Reach:
     @property
     def by_computed_name(self) -> bool:
         """Whether some code looks a member up by a name that it computes, so that it may read any."""
-        return not (self.names.isdisjoint(_BY_COMPUTED_NAME) and not self.names >= {"sys", "modules"})
+        return not self.user_names.isdisjoint(_BY_COMPUTED_NAME) or self.user_names >= {"sys", "modules"}
 
     def _open(self, path: Path, place: Place) -> None:
         value = place.get()
         if type(value) is FunctionType and self._reads(module_of(value)):
             self.functions.append(value)
-            self.names |= names(value.__code__).mentioned
+            self.names |= (mentioned := names(value.__code__).mentioned)
+            self.user_names.update(() if self._engine(module_of(value)) else mentioned)
         is_namespace = kind_of(value) == "namespace"
         # An object that exists will not run its constructor again, but code that names a class may call it.
         constructs = is_namespace and path[-1] != "__class__"
@@ -380,7 +386,9 @@ class Reach:
                 self._queue.append(((*path, label), part))
             elif not str(part.key).startswith("__"):
                 self._waiting[part.key].append(((*path, label), part))
-            elif type(part.get()) is FunctionType and (constructs or part.key not in _CONSTRUCTORS):
+            elif type(method := part.get()) is FunctionType and (
+                part.key not in _CONSTRUCTORS or (constructs and not self._engine(module_of(method)))
+            ):
                 self._queue.append(((*path, label), part))  # Python calls these without their being named.
 
     def _release_named(self) -> bool:
@@ -402,4 +410,4 @@ class Reach:
             return computed and not (isinstance(owner, ModuleType) and place.key.startswith("_"))
         # A library calls the methods that override its own.
         bases = owner.__mro__ if isinstance(owner, type) else ()
-        return any(place.key in vars(base) for base in bases if not self._reads(module_of(base)))
+        return any(place.key in vars(base) and not self._reads(module_of(base)) for base in bases)

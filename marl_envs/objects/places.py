@@ -11,7 +11,7 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -109,6 +109,8 @@ class Place(NamedTuple):
 
     def get(self) -> Any:
         """Return the value, or `ABSENT` if it has been removed."""
+        if type(holder := self.holder) is dict:
+            return holder.get(self.key, ABSENT)
         try:
             if isinstance(self.holder, dict) and self.key not in self.holder:  # A defaultdict would add the key.
                 return ABSENT
@@ -190,25 +192,29 @@ def cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
     return {name: cell for name, cell in cells if cell != types.CellType()}
 
 
-def parts(place: Place) -> dict[Any, Place]:
+def parts(
+    place: Place, names: Collection[str] | None = None, labels: Mapping[int, str] | None = None
+) -> dict[Any, Place]:
     """Return the places inside the value at `place`, by label. Classes and modules have none; see `code.members`.
 
-    An item's label is its index or its key. A key that is no string or integer is spelt as text.
+    An item's label is its index or its key. A key that is no string or integer is spelt as text, or by the entry
+    for its `id` in `labels`. With `names`, only the attributes of those names are returned.
 
     >>> list(parts(Place.of({"a": 1, (0, 1): 2}))), list(parts(Place.of(functools.partial(print, 1))))
     (['a', '(0, 1)'], ['func', 'args', 'keywords'])
     """
     value, owner = place.holder[place.key], place.owner
-    kind, found = kind_of(value), dict[Any, Place]()
+    kind = kind_of(value)
+    found: dict[Any, Place] = {}
     if kind in _WITHOUT_PARTS:
         return found
     if kind == "array":
         return {i: Place(value.flat, i, owner) for i in range(value.size)} if value.dtype == object else found
     if kind == "wrapper":
-        names = next(names for cls, names in _WRAPPERS.items() if isinstance(value, cls))
-        return {name: Place(Attributes(value), name, value) for name in names}
+        held = next(held for cls, held in _WRAPPERS.items() if isinstance(value, cls))
+        return {name: Place(Attributes(value), name, value) for name in held}
     if kind == "dict":
-        found = {_label(key, i): Place(value, key, owner) for i, key in enumerate(value)}
+        found = {_label(key, i, labels or {}): Place(value, key, owner) for i, key in enumerate(value)}
     elif kind in ("list", "tuple", "set"):
         holder = value if kind == "list" else Items(place.holder, place.key) if kind == "tuple" else tuple(value)
         found = {i: Place(holder, i, owner) for i in range(len(value))}
@@ -219,23 +225,25 @@ def parts(place: Place) -> dict[Any, Place]:
     elif issubclass(type(value), weakref.ref):
         found = {"target": Place((value(),), 0, value)}
     own = attributes(value)
-    for name in list(own):
-        found.setdefault(name, Place(own, name, value))
+    # A walk makes many places, and `tuple.__new__` takes half the time of `Place(...)`.
+    named = {name: tuple.__new__(Place, (own, name, value)) for name in list(own) if names is None or name in names}
+    found = found | named | found if found else named
     for name in declared_slots(type(value)):  # type: ignore[arg-type]
         with contextlib.suppress(AttributeError):  # The slot is empty.
             object.__getattribute__(value, name)
-            found.setdefault(name, Place(Attributes(value), name, value))
+            if names is None or name in names:
+                found.setdefault(name, Place(Attributes(value), name, value))
     return found
 
 
-def _label(key: Any, position: int) -> str | int:
+def _label(key: Any, position: int, labels: Mapping[int, str]) -> str | int:
     if isinstance(key, str):
         return key
     if isinstance(key, int | np.integer):
         return int(key)
     if isinstance(key, frozenset) and is_plain(key):
         return repr(sorted(map(repr, key)))
-    return repr(key) if is_plain(key) else f"#{position}"
+    return repr(key) if is_plain(key) else labels.get(id(key), f"#{position}")
 
 
 def is_attribute(place: Place) -> bool:
@@ -248,23 +256,28 @@ def is_attribute(place: Place) -> bool:
 Enter = Callable[[Path, Place], bool]
 
 
-def walk(roots: Iterable[tuple[Path, Place]], enter: Enter | None = None) -> dict[Path, Place]:
+def walk(
+    roots: Iterable[tuple[Path, Place]],
+    enter: Enter | None = None,
+    names: Collection[str] | None = None,
+    labels: Mapping[int, str] | None = None,
+) -> dict[Path, Place]:
     """Return `roots` and every place below them, by path, nearest first.
 
-    The walk looks inside each object once, at the first place for which `enter` is true.
+    The walk looks inside each object once, at the first place for which `enter` is true. See `parts` for the rest.
 
     >>> list(walk([(("game",), Place.of({"levels": [1, 2]}))]))
     [('game',), ('game', 'levels'), ('game', 'levels', 0), ('game', 'levels', 1)]
     """
     found, seen = list(roots), dict[int, Any]()
     for path, place in found:  # The list grows as it is read.
-        value = place.holder[place.key]
-        if (kind := kind_of(value)) in _WITHOUT_PARTS or id(value) in seen or (kind == "tuple" and is_plain(value)):
+        kind = _kind_of(type(value := place.holder[place.key]))  # type: ignore[arg-type]
+        if kind in _WITHOUT_PARTS or id(value) in seen or (kind == "tuple" and is_plain(value)):
             continue
         if enter is None or enter(path, place):
             if kind != "tuple":  # A tuple's items are replaced through the place that holds it.
                 seen[id(value)] = value
-            found += [((*path, label), part) for label, part in parts(place).items()]
+            found += [((*path, label), part) for label, part in parts(place, names, labels).items()]
     return dict(found)
 
 

@@ -2,13 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from operator import is_
+from functools import cached_property
+from operator import getitem, is_
 from typing import Any
 
 import torch
 
 from marl_envs.objects.generators import get_state, is_global, set_state
 from marl_envs.objects.places import ABSENT, Path, Place, attributes, is_plain, kind_of, refill
+
+_COMMON = frozenset({type(None), bool, int, float, str})  # These are passed over without a call, for speed.
 
 
 def equal(first: Any, second: Any) -> bool:
@@ -26,7 +29,9 @@ def equal(first: Any, second: Any) -> bool:
     if kind == "tensor":
         if first.shape != second.shape or first.device != second.device:
             return False
-        return first.equal(second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+        if (same := first.equal(second)) or not (nan := first.isnan()).any():
+            return bool(same)
+        return bool(((first == second) | (nan & second.isnan())).all())
     if kind == "array":
         return (first.shape, first.dtype) == (second.shape, second.dtype) and first.tobytes() == second.tobytes()
     if kind == "dict":
@@ -34,6 +39,11 @@ def equal(first: Any, second: Any) -> bool:
     if kind in ("list", "tuple"):
         return len(first) == len(second) and all(map(equal, first, second))
     return kind in ("plain", "set", "fixed") and bool(first == second or (first != first and second != second))
+
+
+def differences(before: Mapping[Path, Any], after: Mapping[Path, Any]) -> list[Path]:
+    """Return the paths at which two results of `Snapshot.summary` differ, including those that only one has."""
+    return [path for path in {**before, **after} if not equal(before.get(path, ABSENT), after.get(path, ABSENT))]
 
 
 def contents(value: Any) -> Any:
@@ -115,7 +125,7 @@ class Snapshot:
         self.contents: dict[Path, Any] = {}
         copied: dict[int, Any] = {}
         for path, value in self.values.items():
-            if kind_of(value) != "plain" and (copies is None or copies(path, value)):
+            if type(value) not in _COMMON and (copies is None or copies(path, value)):
                 if id(value) not in copied:
                     copied[id(value)] = contents(value)
                 if copied[id(value)] is not ABSENT:
@@ -132,9 +142,60 @@ class Snapshot:
         """Return the paths at which something has changed, nearest first."""
         return list(filter(self.has_changed, self.places))
 
-    def restore_at(self, path: Path) -> None:
-        """Put back the object at `path`, with what it held."""
-        value, place = self.values[path], self.places[path]
+    def summary(self) -> dict[Path, Any]:
+        """Describe the recorded values for `differences`, so that an object and an equal copy of it look the same."""
+        first_paths: dict[int, Path] = {}
+        summary: dict[Path, Any] = {}
+        for path, value in self.values.items():
+            kind = kind_of(value)
+            if kind in ("plain", "fixed", "namespace") or (kind == "tuple" and is_plain(value)):
+                summary[path] = value
+            elif kind in ("tensor", "array", "set", "generator", "tuple"):
+                summary[path] = self.contents.get(path, value if kind in ("array", "set") else kind)
+            elif kind in ("function", "wrapper"):
+                summary[path] = getattr(value, "__code__", None) or getattr(value, "__name__", kind)
+            else:  # The first path to an object tells it from others of its class, such as one landmark from another.
+                summary[path] = hash((type(value), first_paths.setdefault(id(value), path)))
+        return summary
+
+    def untouched(self) -> bool:
+        """Say, in microseconds, whether each place holds the very same object, with the same size and numbers.
+
+        A tensor whose numbers were not recorded may have been replaced by another tensor.
+        """
+        (holders, keys, values), tensor_places, sized, sizes, others = self._flat
+        try:
+            return (
+                list(map(len, sized)) == sizes
+                and all(map(is_, map(getitem, holders, keys), values))
+                and all(issubclass(type(holder[key]), torch.Tensor) for holder, key, _ in tensor_places)
+                and all(holds(*each) for each in others)
+            )
+        except (LookupError, AttributeError, TypeError, ValueError):
+            return False
+
+    @cached_property
+    def _flat(self) -> tuple[Any, ...]:
+        """The recorded state as lists, which `untouched` can check without a Python call for each place."""
+        holders, keys, values, tensor_places, sized, sizes, others = (list[Any]() for _ in range(7))
+        for (path, place), value in zip(self.places.items(), self.values.values(), strict=True):
+            if issubclass(type(value), torch.Tensor) and path not in self.contents:
+                tensor_places.append(place)
+            else:
+                holders.append(place.holder)
+                keys.append(place.key)
+                values.append(value)
+        for path, content in self.contents.items():
+            if (kind := kind_of(value := self.values[path])) in ("list", "object"):
+                sized.append(attributes(value) if kind == "object" else value)
+                sizes.append(len(content))
+            else:
+                others.append((value, content))
+        return (holders, keys, values), tensor_places, sized, sizes, others
+
+    def restore_at(self, path: Path, place: Place | None = None) -> None:
+        """Put back the object at `path`, with what it held. If its holder has been replaced, pass the new `place`."""
+        value, place = self.values[path], place or self.places[path]
         if path in self.contents:
             write(value, self.contents[path])
         if place.get() is not value:

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import marl_envs as me
+from benchmarks.vmas_precheck import without_precheck
 from marl_envs.tracing import cuda
-from marl_envs_adapters.vmas.engine import without_precheck
 from tests.fused.parts import ACTION, OBSERVATION, Actor, Twins, Walkers, assert_same, collector
 from tests.test_gpu import counted_waits
 

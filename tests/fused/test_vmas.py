@@ -8,10 +8,10 @@ import torch
 from vmas.scenarios.mpe.simple import Scenario as Simple
 
 import marl_envs as me
+from benchmarks.vmas_precheck import without_precheck
 from marl_envs.tracing.paths import show
 from marl_envs_adapters import VmasEnv
 from marl_envs_adapters.vmas import state
-from marl_envs_adapters.vmas.engine import without_precheck
 from tests.adapters.vmas.compiled.test_scenarios import ASIDE
 from tests.fused.parts import OBSERVATION, Actor, Twins, assert_same, collector
 

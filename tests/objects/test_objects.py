@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 
 from marl_envs.objects.code import Reach, follow, is_shared, names
 from marl_envs.objects.places import ABSENT, Place, is_transparent, walk
-from marl_envs.objects.snapshot import Snapshot, equal
+from marl_envs.objects.snapshot import Snapshot, differences, equal
 
 USED, UNUSED, BY_NAME = [1], [2], [3]
 
@@ -181,3 +181,35 @@ def test_equality_counts_nan_as_equal():
 
     assert equal(nest(float("nan")), nest(float("nan"))) and not equal(nest(1.0), nest(2.0))
     assert not equal(torch.zeros(1), torch.zeros(2)) and not equal([1], (1, 2))
+
+
+CHANGES = {
+    "number": lambda state: state.update(level=2),
+    "item": lambda state: state["seen"].append(1),
+    "array": lambda state: state["table"].fill(1),
+    "attribute": lambda state: setattr(state["rules"], "new", 1),
+    "tensor to None": lambda state: state.update(score=None),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_told_from_an_equal_copy(change):
+    def snapshot():
+        return Snapshot(walk([(("game",), Place.of(state))]), lambda _, value: not torch.is_tensor(value))
+
+    state = {"level": 1, "seen": [], "table": np.zeros(2), "rules": types.SimpleNamespace(), "score": torch.zeros(1)}
+    before = snapshot()
+    state["score"] = torch.ones(1)
+    assert before.untouched()
+    state["seen"] = []
+    assert not before.untouched() and not differences(before.summary(), snapshot().summary())
+    before = snapshot()
+    CHANGES[change](state)
+    assert not before.untouched() and len(differences(before.summary(), snapshot().summary())) == 1
+
+
+def test_a_walk_follows_only_the_given_names_and_labels_objects_that_are_keys():
+    agent = object()
+    game = types.SimpleNamespace(scores={agent: 1}, log=[1])
+    found = walk([(("game",), Place.of(game))], names={"scores"}, labels={id(agent): "<agent>"})
+    assert list(found) == [("game",), ("game", "scores"), ("game", "scores", "<agent>")]

@@ -16,36 +16,17 @@ from typing import Any
 import torch
 
 import marl_envs as me
+from marl_envs.objects.code import module_of, names
 from marl_envs_adapters._install import require
 from marl_envs_adapters._naming import unknown_name
 from marl_envs_adapters.vmas import private
-from marl_envs_adapters.vmas.private import Sim
-from marl_envs_adapters.vmas.reach import RESET_HOOKS, STEP_HOOKS, Reach
+from marl_envs_adapters.vmas.finder import ScenarioReach
+from marl_envs_adapters.vmas.private import RESET_HOOKS, STEP_HOOKS, Sim, in_simulator
 from marl_envs_adapters.vmas.scenario_rng import ScenarioRng
 from marl_envs_adapters.vmas.state import tensors, walk
 
-SIMULATOR_OPTIONS = (
-    "max_steps",
-    "continuous_actions",
-    "multidiscrete_actions",
-    "clamp_actions",
-    "grad_enabled",
-    "dict_spaces",
-    "terminated_truncated",
-)
-_OUR_OPTIONS = (
-    "num_envs",
-    "seed",
-    "group_map",
-    "pad",
-    "info_spec",
-    "frame_skip",
-    "device",
-    "compile",
-    "fast_resets",
-    "reset_options",
-    "shared_redraws",
-)
+_SWITCHES = ("continuous_actions", "multidiscrete_actions", "clamp_actions", "grad_enabled")
+SIMULATOR_OPTIONS = ("max_steps", *_SWITCHES, "dict_spaces", "terminated_truncated")
 _users: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
@@ -64,7 +45,7 @@ def is_built(source: Any) -> bool:
 
 
 def scenario_of(source: Any) -> Any:
-    """Return the scenario object that a name, a scenario class, a scenario or a built env stands for."""
+    """Return the scenario object for a name, a scenario class, a scenario or a built env."""
     base = require("vmas.simulator.scenario", "vmas").BaseScenario
     if isinstance(source, str):
         modules = bundled()
@@ -92,7 +73,7 @@ def name_of(scenario: Any) -> str:
 
 
 def claim(scenario: Any, env: Any) -> None:
-    """Note that `env` runs `scenario`. A second world built on the same object would replace the first one's."""
+    """Note that `env` runs `scenario`, unless another env does. A second world would replace the first one."""
     if id(scenario) in _users:
         gc.collect()
     user = _users.get(id(scenario))
@@ -119,7 +100,7 @@ def require_switches(options: dict[str, Any]) -> None:
 
 
 class _Keyword(str):
-    """A keyword that notes when it is looked up in a dict."""
+    """A keyword that notes when it is looked up in a dict, which finds keywords whose names the scenario computes."""
 
     found = False
     __hash__ = str.__hash__
@@ -131,14 +112,21 @@ class _Keyword(str):
 
 
 @contextmanager
-def checked_keywords(scenario: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield the keywords to build with, and afterwards refuse any that the scenario neither names nor looked up."""
-    reach = Reach(scenario, [], ("make_world", *RESET_HOOKS, *STEP_HOOKS))
-    doubtful = {key: _Keyword(key) for key in keywords if key not in reach.keywords}
+def checked_keywords(scenario: Any, keywords: dict[str, Any], constructor: Any) -> Iterator[dict[str, Any]]:
+    """Yield the keywords to build with. Afterwards, refuse any that the scenario neither names nor looked up."""
+    reach, named = ScenarioReach(scenario, ("make_world", *RESET_HOOKS, *STEP_HOOKS)), set[str]()
+    for code in (function.__code__ for function in reach.functions if not in_simulator(module_of(function))):
+        named.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+        named.update(filter(str.isidentifier, names(code).strings) if "kwargs" in code.co_varnames else ())
+    doubtful = {key: _Keyword(key) for key in keywords if key not in named}
 
     def refusal(unused: list[str]) -> TypeError:
-        known = sorted({*reach.keywords, *SIMULATOR_OPTIONS, *_OUR_OPTIONS} - {*unused, "self", "batch_dim"})
-        near = [match for key in unused for match in difflib.get_close_matches(key, known, n=2)]
+        known = {*named, *SIMULATOR_OPTIONS, *inspect.signature(constructor).parameters} - {
+            *unused,
+            "self",
+            "batch_dim",
+        }
+        near = [match for key in unused for match in difflib.get_close_matches(key, sorted(known), n=2)]
         hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
         return TypeError(
             f"The VMAS scenario {name_of(scenario)!r} takes no keyword {', '.join(map(repr, unused))}.{hint}"
@@ -189,16 +177,11 @@ def build(
         raise ValueError("Actions cannot be both continuous and multi-discrete. Leave out continuous_actions=True.")
     if options.get("max_steps") is not None:
         options["max_steps"] = whole("max_steps", options["max_steps"])
+    options |= {"device": device, **keywords}
     if num_envs > 100_000:
-        _require_room(scenario, num_envs, device, options | keywords, reset_options)
-    return private.build(scenario, num_envs, {"device": device, **options, **keywords}, reset_options, first_reset)
-
-
-def _require_room(
-    scenario: Any, num_envs: int, device: torch.device, options: dict[str, Any], reset_options: Mapping[str, Any]
-) -> None:
-    with ScenarioRng(0, device).installed():
-        sample = private.build(copy.deepcopy(scenario), 7, {"device": device, **options}, reset_options)
-    # The state, a step's results and a pool of starts are all held at once.
-    needed = 3 * num_envs * sum(value.nbytes // 7 for value in tensors(walk(sample)).values() if 7 in value.shape)
-    me.require_memory(needed, f"The VMAS scenario {name_of(scenario)!r} with num_envs={num_envs:,}", device)
+        with ScenarioRng(0, device).installed():
+            sample = private.build(copy.deepcopy(scenario), 7, options, reset_options)
+        # The state, a step's results and a pool of starts are all held at once.
+        needed = 3 * num_envs * sum(value.nbytes // 7 for value in tensors(walk(sample)).values() if 7 in value.shape)
+        me.require_memory(needed, f"The VMAS scenario {name_of(scenario)!r} with num_envs={num_envs:,}", device)
+    return private.build(scenario, num_envs, options, reset_options, first_reset)

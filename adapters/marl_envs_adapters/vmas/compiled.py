@@ -1,15 +1,47 @@
-"""The VMAS step as a compiled function."""
+"""The VMAS step as a compiled function, and what the tracer must know of VMAS's modules, pre-check and substeps."""
 
 import contextlib
 import logging
+import sys
+from types import FrameType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from marl_envs.tracing.compiled import CompiledFunction
 from marl_envs.tracing.engine import Engine
-from marl_envs_adapters.vmas.engine import VMAS, untraceable
+from marl_envs_adapters.vmas.private import TESTED_VERSIONS, Sim
+from marl_envs_adapters.vmas.scenario_rng import ScenarioRng
 from marl_envs_adapters.vmas.stepping import EagerStep
+
+
+def _is_precheck(func: Any, caller: FrameType) -> bool:
+    """Return whether a call is VMAS's test of whether two entities are near each other in any env of the batch."""
+    return func is Tensor.any and caller.f_code is sys.modules["vmas.simulator.core"].World.collides.__code__
+
+
+def _is_contact_stage(frame: FrameType) -> bool:
+    """Return whether a call computes the contact forces of one substep."""
+    world_step = sys.modules["vmas.simulator.core"].World.step.__code__
+    return frame.f_back is not None and frame.f_back.f_code is world_step and "collides" in frame.f_code.co_names
+
+
+VMAS = Engine(
+    packages=("vmas.simulator.",),
+    foreseen=("vmas.simulator.core", "vmas.simulator.physics", "vmas.simulator.utils"),
+    unread=frozenset({"action_space", "observation_space", "viewer", "text_lines"}),
+    constants=(ScenarioRng,),
+    is_precheck=_is_precheck,
+    starts_stage=_is_contact_stage,
+)
+
+
+def untraceable(sim: Sim) -> str | None:
+    """Return why this simulator cannot be traced, whatever its scenario does, or None if it can."""
+    if (version := sys.modules["vmas"].__version__) not in TESTED_VERSIONS:
+        return f"compiling has been tested with VMAS {', '.join(TESTED_VERSIONS)}, not {version}"
+    return "gradients do not pass through the compiled step, and grad_enabled is set" if sim.grad_enabled else None
 
 
 class CompiledStep(CompiledFunction):
@@ -19,9 +51,8 @@ class CompiledStep(CompiledFunction):
     eager: EagerStep
 
     def __init__(self, eager: EagerStep) -> None:
-        super().__init__(
-            eager, eager.sim, eager.layout.num_envs, torch.device(eager.sim.device), untraceable(eager.sim)
-        )
+        sim = eager.sim
+        super().__init__(eager, sim, sim.num_envs, torch.device(sim.device), untraceable(sim))
 
     def engine(self) -> Engine:
         return VMAS

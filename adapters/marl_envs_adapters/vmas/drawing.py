@@ -1,11 +1,9 @@
 """RGB frames from VMAS's OpenGL viewer, with or without a display."""
 
 import ctypes.util
-import importlib.util
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
 
 import numpy as np
 
@@ -26,35 +24,23 @@ def _require_libraries() -> None:
         )
 
 
-@contextmanager
-def _colour_maps() -> Iterator[None]:
-    """Lend matplotlib the `cm.get_cmap` that it has dropped, and that VMAS calls to draw a density."""
-    if importlib.util.find_spec("matplotlib") is None:
-        yield
-        return
-    import matplotlib
-    import matplotlib.cm
-
-    lent = not hasattr(matplotlib.cm, "get_cmap")
-    if lent:
-        vars(matplotlib.cm)["get_cmap"] = lambda name, size: matplotlib.colormaps[name].resampled(size)
-    try:
-        yield
-    finally:
-        if lent:
-            del vars(matplotlib.cm)["get_cmap"]
-
-
-def frame(sim: Sim, index: int) -> np.ndarray:
+def frame(sim: Sim, index: int, extras: bool = True) -> np.ndarray:
     """Draw one env, as uint8 `[H, W, 3]`."""
     if sim.viewer is None:
         _require_libraries()
     else:
         sim.viewer.window.switch_to()
     try:
-        with _colour_maps():
-            return np.array(private.render(sim, index), dtype=np.uint8, order="C")
+        return np.array(private.render(sim, index), dtype=np.uint8, order="C")
     except Exception as error:
+        if isinstance(error, AttributeError) and error.name == "get_cmap" and extras:
+            warnings.warn(
+                "The scenario's extra_render is left out of the frame, because VMAS draws a density with "
+                "matplotlib.cm.get_cmap, which this matplotlib no longer has. Install matplotlib<3.11 to see it.",
+                stacklevel=2,
+            )
+            with private.overridden(sim.scenario, "extra_render", lambda env_index: []):
+                return frame(sim, index, extras=False)
         if sim.viewer is not None:
             raise
         raise RuntimeError(

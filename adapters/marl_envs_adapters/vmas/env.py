@@ -13,24 +13,25 @@ from torch import Tensor
 
 import marl_envs as me
 from marl_envs.envs.declared import stepper_of
-from marl_envs.tracing.paths import show
+from marl_envs.leaves import Form, Key
+from marl_envs.objects.places import show
 from marl_envs_adapters._forwarding import Forwarding
 from marl_envs_adapters._info import declared_info
 from marl_envs_adapters._naming import describe_named
 from marl_envs_adapters.vmas import building, drawing, private, quirks, saving
+from marl_envs_adapters.vmas.compiled import CompiledStep
 from marl_envs_adapters.vmas.datasets import FirstReset
 from marl_envs_adapters.vmas.fused import FusedVmas
-from marl_envs_adapters.vmas.layout import Key, Leaf, ScenarioLayout
+from marl_envs_adapters.vmas.layout import ScenarioLayout
 from marl_envs_adapters.vmas.resets import Resets
 from marl_envs_adapters.vmas.resets.exact import shared_state
-from marl_envs_adapters.vmas.resets.probe import TOO_MUCH_CODE
 from marl_envs_adapters.vmas.scenario_info import ScenarioInfo
 from marl_envs_adapters.vmas.scenario_rng import ScenarioRng
 from marl_envs_adapters.vmas.skipping import repeat
 from marl_envs_adapters.vmas.spaces import Spaces
 from marl_envs_adapters.vmas.stepping import EagerStep
 
-# torch reports a function mode, such as the one that sets a default device, for any tensor.
+# Asking torch about any tensor shows whether a function mode is active, such as the one that sets a default device.
 _A_TENSOR = (torch.empty(0, device="cpu"),)
 
 
@@ -51,7 +52,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         reset_options: keywords for the scenario's `reset_world_at`, on every reset.
         frame_skip: repeat each action this often, summing rewards, but not past an env's end.
         device: where the simulator runs.
-        compile: run the step as one compiled graph where that is right; see `compiled`.
+        compile: run the step as one compiled graph, if that gives the same results; see `compiled`.
         fast_resets: False always resets part of the batch with the scenario's own `reset_world_at(i)`.
         shared_redraws: what a partial reset does with a new value that all envs share. "hold" keeps the old value, and
             "apply" lets the new one reach the open episodes. By default it is an error, except in bundled scenarios.
@@ -98,19 +99,21 @@ class VmasEnv(Forwarding, me.EnvBase):
         super().__init__([num_envs], device, respawn=False, run_type_checks=run_type_checks)
         self.frame_skip = building.whole("frame_skip", frame_skip)
         declared = {
-            ("info", *key): spec if spec is None else Leaf(tuple(spec.shape), spec.dtype)
+            ("info", *key): spec if spec is None else Form(spec.shape, spec.dtype)
             for key, spec in declared_info({} if info_spec is None else info_spec).items()
         }
         building.claim(scenario, self)
         self._name = building.name_of(scenario)
         self._stream = ScenarioRng(secrets.randbits(32), self.device)
-        self.shared_redraws = quirks.shared_redraws(scenario) if shared_redraws is None else shared_redraws
+        if shared_redraws not in (None, "hold", "apply"):
+            raise ValueError(f"shared_redraws must be 'hold', 'apply' or None, got {shared_redraws!r}.")
+        self.shared_redraws = shared_redraws or quirks.shared_redraws(scenario)
         if seed is not None:
-            self.set_seed(seed)  # make_world may draw too
+            self.set_seed(seed)  # `make_world` may draw random numbers too.
         settings = {key: options.pop(key) for key in building.SIMULATOR_OPTIONS if key in options}
         first_reset = FirstReset()
         with _own_defaults(self.device):
-            with building.checked_keywords(scenario, options) as keywords:
+            with building.checked_keywords(scenario, options, VmasEnv) as keywords:
                 with self._stream.installed():
                     arguments = settings, keywords, reset_options, first_reset
                     sim = source if built else building.build(scenario, num_envs, self.device, *arguments)
@@ -118,27 +121,19 @@ class VmasEnv(Forwarding, me.EnvBase):
                 self._scenario_info = info = ScenarioInfo(sim, options, fast_resets)
             self._layout = ScenarioLayout(sim, info.observations, info.infos, group_map, pad, declared)
             self._eager = EagerStep(sim, self._layout, self._stream)
-            self._eager.stack_infos(info.infos)  # to find what must be left out
+            self._eager.stack_infos(info.infos)  # This finds the info that must be left out.
             self._set_specs(sim)
             self._rewound = first_reset.rewind()
         self._resets = Resets(self._eager, info)
-        self._compiled: Any = None
+        self._compiled: Any = CompiledStep(self._eager) if compile else None
         self._fused: FusedVmas | None = None
         """Set while a compiled collector traces this env, or takes one of its eager steps."""
         self._rehearsed = False
-        if compile:
-            from marl_envs_adapters.vmas.compiled import CompiledStep
-
-            self._compiled = CompiledStep(self._eager)
-        if not info.read_all_code:
-            if self.compiled:
-                self._compiled.reason = TOO_MUCH_CODE
-            warnings.warn(f"VMAS goes on uncompiled and without fast resets: {TOO_MUCH_CODE}.", stacklevel=2)
         settings = {"max_steps": sim.max_steps, "frame_skip": self.frame_skip}
         settings |= {name: True for name in ("grad_enabled", "clamp_action") if getattr(sim, name)}
         self._description = describe_named(self._name, options | settings)
         self._reported = 0
-        self._report_info()
+        self._finished({})
         self.unwrapped = sim
         self.set_reset_options(reset_options)
         if seed is not None:
@@ -180,30 +175,19 @@ class VmasEnv(Forwarding, me.EnvBase):
         return str(self._in_own_modes(lambda: self._resets.plan).reason)
 
     @property
-    def shared_redraws(self) -> str | None:
-        """What a partial reset does with a new value that all envs share: "hold", "apply", or None for an error."""
-        return self._shared_redraws
-
-    @shared_redraws.setter
-    def shared_redraws(self, choice: str | None) -> None:
-        if choice not in (None, "hold", "apply"):
-            raise ValueError(f"shared_redraws must be 'hold', 'apply' or None, got {choice!r}.")
-        self._shared_redraws = choice
-
-    @property
     def reset_leaks(self) -> bool:
         """Whether resetting one env can disturb the others, which takes `shared_redraws="apply"`."""
         return self.shared_redraws == "apply" and self.leaking_state is not None
 
     @property
     def leaking_state(self) -> str | None:
-        """The state, shared by all envs, that the scenario's reset of one env changes; None if there is none."""
+        """The name of a value that all envs share and that a reset of one env changes, or None if there is none."""
         path = self._in_own_modes(shared_state, self._scenario_info)
         return None if path is None else show(path)
 
     @property
     def draws_depend_on_other_envs(self) -> bool:
-        """Whether the state of other envs is known to decide which random numbers, of the same law, an env gets."""
+        """Whether the state of other envs is known to decide which random numbers an env gets."""
         return quirks.draws_depend_on_other_envs(self.unwrapped.scenario)
 
     def set_reset_options(self, options: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None) -> None:
@@ -217,7 +201,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         return (self.unwrapped, self.unwrapped.scenario) if "unwrapped" in vars(self) else ()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_resets": self._resets.state_dict()}  # a copy of a NumPy view would be a view no more
+        return {**vars(self), "_resets": self._resets.state_dict()}  # The pool's NumPy views do not survive a copy.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _rehearsed=False)
@@ -250,20 +234,16 @@ class VmasEnv(Forwarding, me.EnvBase):
             return self._eager(actions)
 
     def _rehearse(self, actions: dict[Key, Tensor]) -> None:
-        """Take the eager steps that precede compiling in a sandbox.
+        """Take the eager steps that are needed for compiling, and undo them.
 
-        They round differently, so a resumed run that took them for real would part from the run that was saved.
+        Eager steps round differently, so a resumed run that took them for real would differ from the saved run.
         """
-        position, before = self._stream.state_dict(), self._compiled.compiled_steps
-        try:
-            with self._scenario_info.sandbox() as box:
-                box.stop_watching()
-                for _ in range(8):
-                    if self._compiled.active and self._compiled.compiled_steps == before:
-                        self._compiled(actions)
-        finally:
-            self._stream.load_state_dict(position)
-            self._compiled.compiled_steps = before
+        step, before = self._compiled, self._compiled.compiled_steps
+        with self._scenario_info.rehearsal(self._stream):
+            for _ in range(8):
+                if step.active and step.compiled_steps == before:
+                    step(actions)
+        step.compiled_steps = before
         self._rehearsed = True
 
     def _reset(self, tensordict: TensorDictBase, **options: Any) -> dict[Key, Tensor]:
@@ -275,7 +255,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         targets = tensordict["_reset",].cpu().numpy().nonzero()[0]
         # A scenario whose dataset was rewound has no state yet that a partial reset could keep.
         if len(targets) < self._layout.num_envs and not self._rewound:
-            return self._finished(self._in_own_modes(self._resets.some, targets, self._shared_redraws))
+            return self._finished(self._in_own_modes(self._resets.some, targets, self.shared_redraws))
         self._rewound = False
         return self._finished(self._in_own_modes(self._resets.everything))
 
@@ -283,27 +263,24 @@ class VmasEnv(Forwarding, me.EnvBase):
         return FusedVmas(self)
 
     def _in_own_modes(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        """Run `work` as the simulator needs it to be run, whatever modes of torch the caller has set."""
+        """Run `work` outside inference mode and any default device that the caller has set, as the simulator needs."""
         if not torch.is_inference_mode_enabled() and not torch.overrides.has_torch_function(_A_TENSOR):
             return work(*arguments)
         with _own_defaults(self.device):
             return work(*arguments)
 
     def _finished(self, outputs: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        """Add the constant action masks to `outputs`, and warn once about each info key that has been left out."""
         if len(self._layout.left_out) > self._reported:
-            self._report_info()
-        return outputs | self._spaces.masks
-
-    def _report_info(self) -> None:
-        new = list(self._layout.left_out.items())[self._reported :]
-        self._reported += len(new)
-        if new:
+            new = list(self._layout.left_out.items())[self._reported :]
+            self._reported += len(new)
             warnings.warn(
                 f"Info of the VMAS scenario {self._name!r} is left out: "
                 + "; ".join(f"{'.'.join(key[1:])!r} ({reason})" for key, reason in sorted(new))
                 + f". info_spec={{{new[0][0][-1]!r}: None}} drops a key quietly.",
                 stacklevel=3,
             )
+        return outputs | self._spaces.masks
 
     def _set_seed(self, seed: int) -> None:
         self._stream.restart(seed)
@@ -335,8 +312,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         self._in_own_modes(saving.load, self._scenario_info, state["simulator"])
         self._stream.load_state_dict(state["stream"])
         self._in_own_modes(self._resets.load_state_dict, state["resets"])
-        self._rehearsed = False
-        self._rewound = state.get("rewound", False)
+        self._rehearsed, self._rewound = False, state.get("rewound", False)
         if self.compiled and state["stepped_aside"]:
             self._compiled.reason = state["stepped_aside"]
 

@@ -1,23 +1,61 @@
 """Finds a simulator's state: what its objects hold, and the globals and class attributes that its code uses."""
 
-import io
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
-from marl_envs.tracing.paths import Path
+from marl_envs.objects.code import Reach, is_installed, is_library, is_shared, module_of
+from marl_envs.objects.places import Path, kind_of
 from marl_envs_adapters.vmas import private
-from marl_envs_adapters.vmas.private import Sim
-from marl_envs_adapters.vmas.reach import RESET_HOOKS, STEP_HOOKS, Reach
-from marl_envs_adapters.vmas.sandbox import Sandbox, unwrapped
+from marl_envs_adapters.vmas.private import RESET_HOOKS, STEP_HOOKS, Sim, in_simulator
+from marl_envs_adapters.vmas.sandbox import Sandbox
 from marl_envs_adapters.vmas.scenario_rng import ScenarioRng
-from marl_envs_adapters.vmas.state import Slot, kind_of, roots, walk
+from marl_envs_adapters.vmas.state import Places, is_ours, walk
+
+# Instances of these classes, and of these packages' classes, keep their settings in tensors or plain attributes.
+_SIMPLE_CLASSES = (object, SimpleNamespace, argparse.Namespace, type(np.mean))
+_SIMPLE_PACKAGES = ("vmas", "torch", "abc", "_abc", "typing")
+_TAKING_AN_ITEM = ("__next__", "get_nowait", "recv")
+
+
+class ScenarioReach(Reach):
+    """What some `hooks` of a scenario can reach. Only VMAS, the scenario's packages and the user's files are read."""
+
+    def __init__(self, scenario: Any, hooks: Iterable[str], *others: Any) -> None:
+        own = (module_of(cls) for cls in type(scenario).__mro__)
+        self._packages = {"vmas", *(module.partition(".")[0] for module in own if not is_library(module))}
+        super().__init__(
+            {"scenario": scenario, "others": others},
+            hooks,
+            enter=lambda _, place: not is_ours(place.get()),
+            reads=self.is_read,
+            engine=in_simulator,
+            named_only=True,
+            limit=sys.maxsize,
+        )
+        self.followed = None if self.by_computed_name else self.names
+        """The names of the attributes that the code can read, or None if it may read any."""
+        self.outside: Places = {}
+        """The globals and class attributes that it uses, apart from those of VMAS's simulator."""
+        for place in filter(is_shared, self.places.values()):
+            is_descriptor = kind_of(place.get()) == "object" and hasattr(type(place.get()), "__get__")
+            if not (is_descriptor or place.holder is sys.modules or in_simulator(module := module_of(place.owner))):
+                home = ("class", place.owner.__qualname__) if isinstance(place.owner, type) else ("global", module)
+                self.outside[*home, place.key] = place
+        self.outside = dict(sorted(self.outside.items()))
+
+    def is_read(self, module: str) -> bool:
+        return module.partition(".")[0] in self._packages or not (is_library(module) or is_installed(module))
 
 
 class StateFinder:
-    """Lists the slots of a simulator's state, and makes the sandboxes and random streams that trials run in."""
+    """Lists the places of a simulator's state, and runs trials of the scenario's code that leave it unchanged."""
 
     def __init__(self, sim: Sim) -> None:
         self.sim = sim
@@ -25,68 +63,60 @@ class StateFinder:
 
     def read_code(self) -> None:
         """Work out what the scenario's code, as it is now, can reach."""
-        values: list[tuple[Path, Any]] = [((name,), top) for name, top in roots(self.sim).items()]
-        values += [(path, slot.get()) for path, slot in walk(self.sim).items()]
-        self.reset_reach = Reach(self.sim.scenario, values, (*RESET_HOOKS, private.RESET_OPTIONS))
-        self.step_reach = Reach(self.sim.scenario, values, STEP_HOOKS)
-        self.names = self.reset_reach.names | self.step_reach.names
-        self.outside = list(dict(self.reset_reach.outside + self.step_reach.outside).items())
-        self.read_all_code = self.reset_reach.complete and self.step_reach.complete
-        self._skip = {("world", name) for name in private.REMADE_EACH_STEP if name not in self.reset_reach.names}
+        scenario, options = self.sim.scenario, private.reset_options(self.sim)
+        self.reset_reach = reset = ScenarioReach(scenario, (*RESET_HOOKS, private.RESET_OPTIONS), options)
+        self.step_reach = step = ScenarioReach(scenario, STEP_HOOKS)
+        self.names, self.outside = reset.names | step.names, reset.outside | step.outside
+        self._skip = {("world", name) for name in private.REMADE_EACH_STEP if name not in reset.names}
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out what holds other modules' globals. The new owner calls `read_code`."""
+        """Leave out what refers to the globals of other modules. The copy's owner calls `read_code` again."""
         return {name: value for name, value in vars(self).items() if "reach" not in name and name != "outside"}
 
-    def find(self) -> dict[Path, Slot]:
-        """Return every slot of the simulator, and those outside it that the scenario's code uses."""
+    def find(self) -> Places:
+        """Return every place in the simulator, and those outside it that the scenario's code uses."""
         return walk(self.sim, None, self.outside, self.names, self._skip)
 
-    def find_for_reset(self) -> dict[Path, Slot]:
-        """Return the slots that the code of the reset, the observations and the info can reach."""
+    def find_for_reset(self) -> Places:
+        """Return the places that the code of the reset, the observations and the info can reach."""
         reach = self.reset_reach
-        return walk(self.sim, reach.follow, reach.outside, reach.names, self._skip)
+        return walk(self.sim, reach.followed, reach.outside, reach.names, self._skip)
 
-    def sandbox(self) -> Sandbox:
-        return Sandbox(self.sim, self.find)
+    def sandbox(self, watch: bool = False) -> Sandbox:
+        return Sandbox(self.find, watch)
 
-    def trial_stream(self) -> AbstractContextManager[None]:
-        # An unlikely seed: a trial that repeated the draws of the live env would see no change where there is one.
+    def trial_stream(self) -> contextlib.AbstractContextManager[None]:
+        # The seed is an unlikely one, because a trial that repeated the live env's draws would see no change.
         return ScenarioRng(0x7A1A15ED, torch.device(self.sim.device)).installed()
 
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[Sandbox]:
+        """Run code in a sandbox, without gradients, and with random numbers that are the same in every trial."""
+        with self.trial_stream(), torch.no_grad(), self.sandbox() as box:
+            yield box
+
     def step_reads(self, path: Path, value: Any) -> bool:
-        """Return whether the code of a step may read the slot at `path`, which holds `value`."""
+        """Return whether the code of a step may read the place at `path`, which holds `value`."""
         reach = self.step_reach
         attribute = next((part for part in reversed(path) if part in self.names), None)
-        # VMAS's code has words such as `index` of its own, and does not look for them on the scenario or its class.
-        of_user = path[0] in ("global", "class", "closure") or path[:2] == ("scenario", attribute)
+        # VMAS's own code uses names such as `index`, but never looks them up on the scenario or in the user's globals.
+        of_user = path[0] in ("global", "class") or path[:2] == ("scenario", attribute)
         if attribute in (reach.user_names if of_user else reach.names):
             return True
-        # A step that computes attribute names may read anything, but hardly a count that only the reset names.
-        return reach.follow is None and type(value) is not int
+        # A step that computes attribute names may read anything, but it hardly reads a count that only the reset names.
+        return reach.followed is None and type(value) is not int
 
-    def iterators(self) -> dict[Path, Slot]:
-        """Return the slots of the iterators, queues and pipes that the scenario uses."""
-        slots = walk(self.sim, self.names, self.outside)
-        return {path: slot for path, slot in slots.items() if _hands_out_items(slot.get())}
-
-    def can_put_back_items(self, slot: Slot) -> bool:
-        """Return whether a sandbox can take back the use of one of the `iterators`."""
-        source = unwrapped(slot.get())
-        if hasattr(source, "__dict__"):
-            return not self.reset_reach.is_foreign(type(source))
-        return isinstance(source, Iterator) and not isinstance(source, io.IOBase) and slot.key != "__self__"
+    def iterators(self) -> list[Path]:
+        """Return the paths of the iterators, queues and pipes that the scenario uses."""
+        state = walk(self.sim, self.names, self.outside, self.names)
+        objects = {path: type(value) for path, place in state.items() if kind_of(value := place.get()) == "object"}
+        return [path for path, cls in objects.items() if any(hasattr(cls, name) for name in _TAKING_AN_ITEM)]
 
     def unwatchable(self) -> Path | None:
-        """Return the path of a library's object that a reset can read, and in which a change would go unseen."""
-        for path, slot in self.find_for_reset().items():
-            if kind_of(cls := type(slot.get())) == "object" and self.reset_reach.is_foreign(cls):
-                return path
+        """Return the path of a library's object that a reset can read, and in which we would not see a change."""
+        for path, place in self.find_for_reset().items():
+            for base in type(place.get()).__mro__ if kind_of(place.get()) == "object" else ():
+                is_simple = base in _SIMPLE_CLASSES or module_of(base).partition(".")[0] in _SIMPLE_PACKAGES
+                if not (is_simple or self.reset_reach.is_read(module_of(base))):
+                    return path
         return None
-
-
-def _hands_out_items(value: Any) -> bool:
-    cls = type(unwrapped(value))
-    return kind_of(cls) == "object" and (
-        issubclass(cls, Iterator) or hasattr(cls, "get_nowait") or hasattr(cls, "recv")
-    )

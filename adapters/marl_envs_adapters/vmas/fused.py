@@ -13,31 +13,29 @@ from torch import Tensor
 
 from marl_envs.envs.declared import declarations_of
 from marl_envs.envs.run_state import Options
+from marl_envs.leaves import Key
+from marl_envs.objects.places import Path, Place
 from marl_envs.saving import State
-from marl_envs.tracing.paths import Path
 from marl_envs.tracing.scope import Scope
 from marl_envs.tracing.support import EnvSupport
 from marl_envs.tracing.trace import drawing_from, unobserved
 from marl_envs_adapters.vmas import private
-from marl_envs_adapters.vmas.engine import VMAS, untraceable
-from marl_envs_adapters.vmas.layout import Key
-from marl_envs_adapters.vmas.resets.probe import TOO_MUCH_CODE
+from marl_envs_adapters.vmas.compiled import VMAS, untraceable
 from marl_envs_adapters.vmas.resets.starts import Column, Starts
-from marl_envs_adapters.vmas.state import Slot
 
-_MARGIN = 1.1
-_STRETCHES = 8  # how many the reserve is refilled for, once it has proved to last
+_MARGIN = 1.1  # The reserve holds this many starts for each episode that is expected to end.
+_STRETCHES = 8  # Once its starts have stayed valid, it is refilled for this many runs of compiled steps.
 
 
 class Reserve:
-    """Starts that the graph hands out in order, each once. A scenario's own reset cannot be traced: it loops on data.
+    """Starts that the graph hands out in order, each once, because a scenario's own reset cannot be traced.
 
     There is a table for each dtype, with a row for each start. The rows from `used` up to `size` are waiting.
     """
 
     def __init__(self, sample: Starts, room: int, device: torch.device) -> None:
         self.form, self.room, self.keys = _form(sample), room, list(sample.outputs)
-        self.places = [(column.axis, column.in_place) for column in sample.columns.values()]
+        self.axes = [(column.axis, column.in_place) for column in sample.columns.values()]
         self.spans: list[tuple[torch.dtype, int, int, tuple[int, ...]]] = []
         widths = Counter[torch.dtype]()
         for part in _by_row(sample):
@@ -59,12 +57,12 @@ class Reserve:
         parts = self._parts({dtype: table[rows] for dtype, table in self.tables.items()})
         columns = {
             path: Column(part.movedim(0, axis).clone(), axis, in_place)
-            for path, part, (axis, in_place) in zip(paths, parts, self.places, strict=False)
+            for path, part, (axis, in_place) in zip(paths, parts, self.axes, strict=False)
         }
         return Starts(columns, dict(zip(self.keys, map(Tensor.clone, parts[len(paths) :]), strict=True)), [])
 
     def fill(self, batches: list[Starts]) -> int:
-        """Replace what is waiting, and return how many starts that now is."""
+        """Replace the waiting starts, and return how many there now are."""
         sources = list(map(_by_row, batches))
         rows = sum(len(each[0]) for each in sources)
         for target, *parts in zip(self._parts(self.tables), *sources, strict=True):
@@ -72,20 +70,20 @@ class Reserve:
         self.used, self.size = torch.zeros_like(self.used), torch.full_like(self.size, rows)
         return rows
 
-    def take(self, mask: Tensor, slots: list[Slot]) -> dict[Key, Tensor]:
-        """Write the next starts into `slots` for the envs under `mask`, `[B]`. Return outputs whose rows are theirs."""
+    def take(self, mask: Tensor, places: list[Place]) -> dict[Key, Tensor]:
+        """Write the next starts into `places` for the envs under `mask`, `[B]`, and return their first outputs."""
         counts = mask.cumsum(0)
         rows = (counts + (self.used - 1)).clamp(0, self.room - 1)
         self.used = self.used + counts[-1]
         if self.used > self.size:
             raise LookupError("The starts have run out.")
         parts = self._parts({dtype: table.index_select(0, rows) for dtype, table in self.tables.items()})
-        for slot, part, (axis, in_place) in zip(slots, parts, self.places, strict=False):
-            live = slot.get()
+        for place, part, (axis, in_place) in zip(places, parts, self.axes, strict=False):
+            live = place.get()
             under = mask.reshape([-1 if dim == axis else 1 for dim in range(live.ndim)])
             new = torch.where(under, part.movedim(0, axis).to(live.dtype), live)
-            live.copy_(new) if in_place else slot.set(new)
-        return dict(zip(self.keys, map(Tensor.contiguous, parts[len(slots) :]), strict=True))
+            live.copy_(new) if in_place else place.set(new)
+        return dict(zip(self.keys, map(Tensor.contiguous, parts[len(places) :]), strict=True))
 
 
 def _by_row(starts: Starts) -> list[Tensor]:
@@ -93,17 +91,14 @@ def _by_row(starts: Starts) -> list[Tensor]:
     return [*states, *starts.outputs.values()]
 
 
-def _row_shape(values: Tensor, axis: int) -> tuple[int, ...]:
-    return *values.shape[:axis], *values.shape[axis + 1 :]
-
-
 def _form(starts: Starts) -> list[Any]:
-    columns = [(path, _row_shape(*each[:2]), each.values.dtype, *each[1:]) for path, each in starts.columns.items()]
-    return [*columns, *((key, value.shape[1:], value.dtype) for key, value in starts.outputs.items())]
+    """Return all about some starts but their values and their number."""
+    rows = [(part.shape[1:], part.dtype) for part in _by_row(starts)]
+    return [*rows, *((path, *column[1:]) for path, column in starts.columns.items()), *starts.outputs]
 
 
 class FusedVmas(EnvSupport):
-    """Stands in for the env's own step and reset while it is the env's `_fused`."""
+    """Takes the env's steps and traced resets for a compiled collector, for as long as it is the env's `_fused`."""
 
     is_known = True
 
@@ -122,7 +117,7 @@ class FusedVmas(EnvSupport):
         return self._scope is not None
 
     def obstacle(self) -> str | None:
-        return untraceable(self.env.unwrapped) or (None if self.env._scenario_info.read_all_code else TOO_MUCH_CODE)
+        return untraceable(self.env.unwrapped)
 
     def roots(self) -> list[Any]:
         env = self.env
@@ -154,19 +149,16 @@ class FusedVmas(EnvSupport):
             return self._reserve.fill(batches)
 
     def state_dict(self) -> State | None:
-        if self._reserve is None or not self._filled:
-            return None
-        starts = self._reserve.waiting(self._paths)
-        return {"columns": {path: tuple(each) for path, each in starts.columns.items()}, "outputs": starts.outputs}
+        return self._reserve.waiting(self._paths).state_dict() if self._reserve and self._filled else None
 
     def load_state_dict(self, state: State | None) -> None:
         self._filled = False
         if state is not None:
-            self._fill([Starts({path: Column(*each) for path, each in state["columns"].items()}, state["outputs"], [])])
+            self._fill([Starts.from_state_dict(state, self.env._scenario_info)])
 
     @contextlib.contextmanager
     def standing_by(self) -> Iterator[None]:
-        """Let the env step eagerly: a few steps are not worth compiling its own."""
+        """Let the env step eagerly, because the few steps outside the collector's graph are not worth compiling."""
         self.env._fused = self
         try:
             yield
@@ -178,20 +170,13 @@ class FusedVmas(EnvSupport):
         names = {part for path in self._paths for part in path if isinstance(part, str)}
         scope.attributes |= names
         scope.users_attributes |= names
-        position = self.env._stream.state_dict()
+        sandbox = self.env._scenario_info.rehearsal(self.env._stream)
         try:
             self._scope = scope
-            with (
-                self.standing_by(),
-                torch.inference_mode(False),
-                torch.no_grad(),
-                self.env._scenario_info.sandbox() as box,
-            ):
-                box.stop_watching()
+            with self.standing_by(), torch.inference_mode(False), torch.no_grad(), sandbox:
                 yield
         finally:
             self._scope = None
-            self.env._stream.load_state_dict(position)
 
     def step(self, actions: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
         env = self.env

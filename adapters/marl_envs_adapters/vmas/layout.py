@@ -7,18 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from marl_envs.leaves import Form, Key
 from marl_envs_adapters._groups import GroupKey, group_agents
 from marl_envs_adapters._info import is_under
 from marl_envs_adapters.vmas.private import Sim
-
-Key = tuple[str, ...]
-
-
-class Leaf(NamedTuple):
-    """One agent's share of a tensor: its shape after the env and agent axes, and its dtype."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
 
 class Actions(NamedTuple):
@@ -38,13 +30,13 @@ class Actions(NamedTuple):
 
 @dataclass
 class Group:
-    """`members` are indices into `sim.agents`. Keys of `observation` and `info` start below the group."""
+    """`members` are indices into `sim.agents`. `observation` and `info` have one agent's forms in one env."""
 
     key: Key
     members: list[int]
     actions: list[Actions]
-    observation: dict[Key, Leaf]
-    info: dict[Key, Leaf] = field(default_factory=dict)
+    observation: dict[Key, Form]
+    info: dict[Key, Form] = field(default_factory=dict)
 
 
 def action_range(agent: Any, continuous: bool) -> list[float]:
@@ -85,8 +77,8 @@ def info_leaves(info: Any) -> dict[Key, Any]:
 class ScenarioLayout:
     """The groups of a simulator, worked out from one sample of each agent's observation and info leaves.
 
-    A group's `info` has the keys that were declared or are uniform in that sample; a step may give more. `left_out`
-    gives the reason for each info key that a step could not keep.
+    A group's `info` has the declared keys and those that have one form in the sample. A step may give more.
+    `left_out` says, for each info key that a step could not keep, why it could not.
     """
 
     def __init__(
@@ -96,7 +88,7 @@ class ScenarioLayout:
         infos: Sequence[Mapping[Key, Any]],
         group_map: Mapping[GroupKey, Sequence[str]] | None = None,
         pad: bool = False,
-        declared: Mapping[Key, Leaf | None] | None = None,
+        declared: Mapping[Key, Form | None] | None = None,
     ) -> None:
         self.num_envs: int = sim.num_envs
         self.pad = pad
@@ -136,16 +128,16 @@ class ScenarioLayout:
             return Actions(low=tuple(space.low.tolist()), high=tuple(space.high.tolist()))
         return Actions(choices=tuple(space.nvec.tolist()) if self.kind == "multi" else (int(space.n),))
 
-    def _observed(self, name: str, leaves: Mapping[Key, Tensor]) -> dict[Key, Leaf]:
+    def _observed(self, name: str, leaves: Mapping[Key, Tensor]) -> dict[Key, Form]:
         for key, value in leaves.items():
             if value.shape[:1] != (self.num_envs,):
                 raise ValueError(
                     f"The scenario's {'.'.join(key)} for {name!r} has shape {list(value.shape)}. "
                     f"Its first axis must be the {self.num_envs} envs."
                 )
-        return {key: Leaf(tuple(value.shape[1:]), value.dtype) for key, value in leaves.items()}
+        return {key: Form(value.shape[1:], value.dtype) for key, value in leaves.items()}
 
-    def _padded(self, group: Group, key: Key, seen: list[dict[Key, Leaf]]) -> Leaf:
+    def _padded(self, group: Group, key: Key, seen: list[dict[Key, Form]]) -> Form:
         leaves = [agent[key] for agent in seen if key in agent]
         nested = any(other[: len(key)] == key != other for agent in seen for other in agent)
         if nested or (leaf := _cover(leaves)) is None:
@@ -161,14 +153,14 @@ class ScenarioLayout:
             values = [info[key] for info in infos if key in info]
             if not all(isinstance(value, Tensor) and value.shape[:1] == (self.num_envs,) for value in values):
                 continue
-            leaves = [Leaf(tuple(value.shape[1:]), value.dtype) for value in values]
+            leaves = [Form(value.shape[1:], value.dtype) for value in values]
             leaf = _cover(leaves)
             if leaf is not None and (self.pad or len(set(leaves)) == 1):
                 group.info[key] = leaf
 
 
-def _cover(leaves: list[Leaf]) -> Leaf | None:
+def _cover(leaves: list[Form]) -> Form | None:
     """Return the smallest leaf that each of `leaves` can be padded to, if there is one."""
     if len({(len(leaf.shape), leaf.dtype) for leaf in leaves}) > 1:
         return None
-    return Leaf(tuple(map(max, zip(*(leaf.shape for leaf in leaves), strict=True))), leaves[0].dtype)
+    return Form(torch.Size(map(max, zip(*(leaf.shape for leaf in leaves), strict=True))), leaves[0].dtype)

@@ -1,7 +1,7 @@
 """The one place that touches VMAS's private API.
 
-VMAS wraps its public calls in a decorator that swaps one process-wide random state in, and does not swap it out after
-an exception. We call the functions beneath that decorator, under a `ScenarioRng` of our own.
+VMAS wraps its public calls in a decorator that swaps in one random state for the whole process, and that does not swap
+it out after an exception. We call the functions beneath that decorator, under a `ScenarioRng` of our own.
 """
 
 import contextlib
@@ -15,11 +15,18 @@ from torch import Tensor
 
 from marl_envs_adapters.vmas import quirks
 
-Sim = Any  # vmas.simulator.environment.Environment, which is not imported until it is asked for
+Sim = Any  # This is VMAS's `Environment`, which is not imported until it is needed.
 
 TESTED_VERSIONS = ("1.5.2",)
-RESET_OPTIONS = "reset_world_options"  # the attribute of the simulator in which we keep them
-REMADE_EACH_STEP = ("entity_index_map", "forces_dict", "torques_dict")  # attributes of the world
+RESET_OPTIONS = "reset_world_options"  # We keep the reset options in this attribute of the simulator.
+REMADE_EACH_STEP = ("entity_index_map", "forces_dict", "torques_dict")  # These are attributes of the world.
+RESET_HOOKS = ("env_reset_world_at", "observation", "info")
+STEP_HOOKS = ("env_process_action", "pre_step", "step", "post_step", "reward", "done", "agent_done", *RESET_HOOKS[1:])
+
+
+def in_simulator(module: object) -> bool:
+    """Return whether a module is part of VMAS's simulator, rather than a scenario."""
+    return f"{module}.".startswith("vmas.simulator.")
 
 
 def _bare(cls: type, name: str) -> Callable[..., Any]:
@@ -30,6 +37,20 @@ def _nothing(**_: object) -> None:
     return None
 
 
+@contextlib.contextmanager
+def overridden(owner: Any, name: str, method: Callable[..., Any] | None) -> Iterator[None]:
+    """Give the env's own simulator or scenario object another method for a while. None leaves the method as it is."""
+    own = {name: vars(owner)[name]} if name in vars(owner) else {}
+    if method is not None:
+        vars(owner)[name] = method
+    try:
+        yield
+    finally:
+        if method is not None:
+            del vars(owner)[name]
+            vars(owner).update(own)
+
+
 def build(
     scenario: Any,
     num_envs: int,
@@ -37,7 +58,7 @@ def build(
     reset_options: Mapping[str, Any] | None = None,
     first_reset: Callable[[Sim], None] | None = None,
 ) -> Sim:
-    """Build a simulator, drawing from the global generators as they stand. `first_reset` stands in for `reset`."""
+    """Build a simulator, drawing from the global generators. `first_reset` replaces the constructor's reset."""
     from vmas.simulator.environment import Environment
 
     sim, options = Environment.__new__(Environment), options or {}
@@ -63,7 +84,7 @@ def reset_options(sim: Sim) -> dict[str, Any]:
 
 
 def set_reset_options(sim: Sim, options: Mapping[str, Any]) -> None:
-    """Keep `options` on the simulator, where a change shows like that of any other setting."""
+    """Keep `options` on the simulator, so that a change to them is noticed like a change to any other setting."""
     held = vars(sim).get(RESET_OPTIONS, {})
     if held.keys() != options.keys() or any(held[name] is not value for name, value in options.items()):
         sim.__dict__.pop(RESET_OPTIONS, None)
@@ -85,41 +106,31 @@ def advance(sim: Sim, actions: list[Tensor], eliminated: Mapping[str, Tensor] | 
         if sim.world.dim_c > 0 and not agent.silent:
             agent.action.c = agent.action.c.masked_fill(out, 0)
 
-    sim._get_from_scenario = _nothing
-    if eliminated:
-        sim._set_action = set_action
-    try:
+    zeroing = set_action if eliminated else None
+    with overridden(sim, "_get_from_scenario", _nothing), overridden(sim, "_set_action", zeroing):
         _bare(type(sim), "step")(sim, actions)
-    finally:
-        del sim._get_from_scenario
-        if eliminated:
-            del sim._set_action
 
 
 def reset(sim: Sim, index: int | None = None) -> None:
     """Reset one env, or the whole batch, without computing observations."""
     quirks.clear_last_episode(sim.scenario, index)
-    with _passing(sim.scenario, reset_options(sim)):
+    # VMAS passes only the index to `reset_world_at`, so any options are bound beforehand.
+    bound = functools.partial(sim.scenario.reset_world_at, **options) if (options := reset_options(sim)) else None
+    with overridden(sim.scenario, "reset_world_at", bound):
         if index is None:
             sim._reset(return_observations=False)
         else:
             sim._reset_at(index, return_observations=False)
 
 
-@contextlib.contextmanager
-def _passing(scenario: Any, options: dict[str, Any]) -> Iterator[None]:
-    """Make VMAS's call of `reset_world_at`, which passes the index alone, pass `options` too."""
-    if not options:
-        yield
-        return
-    own = vars(scenario).get("reset_world_at")
-    scenario.reset_world_at = functools.partial(scenario.reset_world_at, **options)
+def reset_first_env(sim: Sim) -> bool:
+    """Reset env 0 and return True. If the scenario's reset of one env raises, reset the whole batch instead."""
     try:
-        yield
-    finally:
-        del scenario.reset_world_at
-        if own is not None:
-            scenario.reset_world_at = own
+        reset(sim, 0)
+    except Exception:
+        reset(sim)
+        return False
+    return True
 
 
 def render(sim: Sim, index: int) -> Any:

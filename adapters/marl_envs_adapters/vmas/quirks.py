@@ -34,7 +34,7 @@ def clear_last_episode(scenario: Any, index: int | None) -> None:
     def with_rows(old: Tensor, new: Tensor) -> Tensor:
         return new if index is None else TorchUtils.where_from_index(index, new, old)
 
-    name = _bundled_name(type(scenario))
+    name = _bundled_name(scenario.__class__)
     if name in ("give_way", "goal", "circle_trajectory"):  # With dt_delay, these queue the actions.
         for owner in (scenario, *scenario.world.agents):
             if queue := getattr(owner, "input_queue", None):
@@ -48,13 +48,17 @@ def clear_last_episode(scenario: Any, index: int | None) -> None:
 
 def clear_last_seed(scenario: Any) -> None:
     """Clear what a scenario keeps across episodes on purpose, so that a seed repeats."""
-    if _bundled_name(type(scenario)) == "road_traffic":  # With map_type="2", episodes may start before a past crash.
+    if (
+        _bundled_name(scenario.__class__) == "road_traffic"
+    ):  # With map_type="2", episodes may start before a past crash.
         scenario.initial_state_buffer.reset()
 
 
 def draws_depend_on_other_envs(scenario: Any) -> bool:
     """Return whether this is `football` with a scripted team, which draws only for envs where it has the ball."""
-    teams = (scenario.red_controller, scenario.blue_controller) if _bundled_name(type(scenario)) == "football" else ()
+    teams = (
+        (scenario.red_controller, scenario.blue_controller) if _bundled_name(scenario.__class__) == "football" else ()
+    )
     return any(team is not None and not team.disabled for team in teams)
 
 
@@ -66,7 +70,7 @@ class Histories:
 
     def __init__(self, scenario: Any) -> None:
         rings = []
-        if _bundled_name(type(scenario)) == "road_traffic":
+        if _bundled_name(scenario.__class__) == "road_traffic":
             rings = [scenario.state_buffer, *vars(scenario.observations).values()]
         self._positions = [(ring, ring.pointer) for ring in rings if hasattr(ring, "pointer")]
 

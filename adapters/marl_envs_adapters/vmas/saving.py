@@ -7,10 +7,11 @@ that the process has already imported.
 import enum
 import functools
 import hashlib
-import re
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterator
+from types import MethodWrapperType
 from typing import Any
 
 import numpy as np
@@ -18,33 +19,34 @@ import torch
 from torch import Tensor
 
 from marl_envs import rng
-from marl_envs.tracing.paths import Attributes, Path, declared_slots, refill, show
+from marl_envs.objects import places
+from marl_envs.objects.places import ABSENT, Attributes, Path, Place, declared_slots, kind_of, refill, show
 from marl_envs_adapters.vmas.scenario_info import ScenarioInfo
-from marl_envs_adapters.vmas.state import NOT_STATE, Slot, cells, is_plain, kind_of, roots, walk
+from marl_envs_adapters.vmas.state import NOT_STATE, is_ours, roots, walk
 
 _AS_THEY_ARE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.Size)
-_CONTAINERS = {"list": list, "deque": deque, "set": set, "dict": dict}
-_ABSENT = object()
+_MAKEABLE = ("list", "set", "dict", "OrderedDict", "Counter")
+_KNOWN_BY_NAME = ("function", "wrapper", "fixed", "namespace")
 _OF_A_PARTIAL = ("func", "args", "keywords")
 
 
 def _name(value: Any) -> str:
-    """Name a class or function in a way that holds whether its module is imported or run as a script."""
+    """Name a class or function without its module, which is `__main__` in one process and imported in another."""
     return str(getattr(value, "__qualname__", None) or getattr(value, "__name__", None) or type(value).__qualname__)
 
 
-def _members(value: Any) -> dict[str, Any]:
-    held = {name: getattr(value, name) for name in declared_slots(type(value)) if hasattr(value, name)}
-    return {**getattr(value, "__dict__", {}), **held}
-
-
-def _held(path: Path, function: Any) -> list[tuple[Path, Slot]]:
-    """Return the slots of what a function has captured: its closure and, if it is made at run time, its defaults."""
-    names = ("__defaults__", "__kwdefaults__") if "<" in function.__qualname__ else ()
-    return [*cells(path, function), *(((*path, name), Slot(Attributes(function), name, function)) for name in names)]
+def _members(value: Any, path: Path) -> dict[str, Place]:
+    """Return the places of an object's attributes, or of what a function has captured."""
+    found = places.parts(Place.of(value))
+    if kind_of(value) == "function" and "<" not in value.__qualname__:  # It is defined once, with its defaults.
+        return {name: place for name, place in found.items() if place.key == "cell_contents"}
+    left_out = NOT_STATE if path == ("env",) else ("target",) if isinstance(value, weakref.ref) else ()
+    return {name: place for name, place in found.items() if name not in left_out}
 
 
 class _Encoder:
+    """Turns a value into nested tuples. Each object gets a number, by which later references to it are saved."""
+
     def __init__(self, info: ScenarioInfo) -> None:
         self.info = info
         self.numbers: dict[int, Any] = {id(top): name for name, top in roots(info.sim).items()}
@@ -53,13 +55,13 @@ class _Encoder:
         self._alive: list[Any] = []
 
     def members(self, value: Any, path: Path) -> dict[str, Any]:
-        members = {name: item for name, item in _members(value).items() if path != ("env",) or name not in NOT_STATE}
-        return {str.__str__(name): self.encode(item, (*path, name)) for name, item in members.items()}
+        members = _members(value, path).items()
+        return {str.__str__(name): self.encode(place.get(), (*path, name)) for name, place in members}
 
     def encode(self, value: Any, path: Path) -> Any:
         if type(value) in _AS_THEY_ARE:
             return value
-        kind = kind_of(type(value))
+        kind = "object" if type(value) is MethodWrapperType else kind_of(value)
         if isinstance(value, enum.Enum):
             return "enum", type(value).__module__, _name(type(value)), value.name
         if isinstance(value, np.generic):
@@ -72,11 +74,10 @@ class _Encoder:
             return "tuple", type(value).__module__, _name(type(value)), encoded
         if type(value) is functools.partial:
             return "partial", [self.encode(getattr(value, name), (*path, name)) for name in _OF_A_PARTIAL]
-        if kind in ("plain", "fixed", "bound"):
-            module = value.__module__ if isinstance(value, type) else None
-            return (
-                ("complex", value.real, value.imag) if isinstance(value, complex) else ("fixed", _name(value), module)
-            )
+        if isinstance(value, complex):
+            return "complex", value.real, value.imag
+        if kind in ("plain", "fixed", "namespace", "wrapper") or is_ours(value):
+            return "fixed", _name(value), value.__module__ if isinstance(value, type) else None
         if id(value) in self.numbers:
             return "same", self.numbers[id(value)]
         self._alive.append(value)
@@ -89,8 +90,8 @@ class _Encoder:
             if storage.data_ptr() not in self._blocks:
                 self._blocks[storage.data_ptr()] = len(self.memory)
                 self.memory.append(torch.empty(0, dtype=torch.uint8, device=value.device).set_(storage).clone())
-            place = value.storage_offset(), tuple(value.shape), value.stride()
-            return self._blocks[storage.data_ptr()], value.is_cpu, value.dtype, place
+            view = value.storage_offset(), tuple(value.shape), value.stride()
+            return self._blocks[storage.data_ptr()], value.is_cpu, value.dtype, view
         if kind == "array":
             if value.dtype.hasobject or value.dtype.names:
                 return None, value.shape, self.encode(value.ravel().tolist(), path)
@@ -102,9 +103,9 @@ class _Encoder:
         if kind == "dict":
             return [(self.encode(key, path), self.encode(item, (*path, str(key)))) for key, item in value.items()]
         if kind == "function":
-            return _name(value), {at[-1]: self.encode(slot.get(), at) for at, slot in _held(path, value)}
-        opaque = isinstance(value, Iterator) or not (hasattr(value, "__dict__") or declared_slots(type(value)))
-        if opaque and not _is_inert(value) and not self.info.names.isdisjoint(path[1:]):
+            return _name(value), self.members(value, path)
+        opaque = isinstance(value, Iterator) or not (hasattr(value, "__dict__") or declared_slots(value.__class__))
+        if opaque and type(value) is not object and not self.info.names.isdisjoint(path[1:]):
             raise NotImplementedError(
                 f"This VMAS env cannot be saved exactly: {show(path)} is a {type(value).__name__}, whose state cannot "
                 "be read. Keep the scenario's state in tensors, arrays, numbers, lists, dicts and plain objects."
@@ -112,28 +113,26 @@ class _Encoder:
         return None if opaque else self.members(value, path)
 
 
-def _is_inert(value: Any) -> bool:
-    return type(value) is object or isinstance(value, slice | np.dtype | np.ufunc) or value is Ellipsis
-
-
 class _Decoder:
+    """Follows the saved tree and the live objects side by side. `old` is always the live value at the same path."""
+
     def __init__(self, info: ScenarioInfo, memory: list[Tensor], saved_on_cpu: bool) -> None:
         self.device, self._saved_on_cpu = info.sim.device, saved_on_cpu
         self.made: dict[Any, Any] = dict(roots(info.sim))
         self._memory, self._storages = memory, dict[int, Any]()
         self._claimed = {id(top) for top in self.made.values()}
-        live = [slot.get() for slot in info.find().values()]
+        live = [place.get() for place in info.find().values()]
         self._known = {_name(type(value)): type(value) for value in live}
         self._known |= {_name(value): value for value in live if isinstance(value, type)}
-        self._code = {_name(value): value for value in live if kind_of(type(value)) in ("function", "fixed", "bound")}
+        self._code = {_name(value): value for value in live if kind_of(value) in _KNOWN_BY_NAME}
 
     def fill(self, target: Any, saved: dict[str, Any], path: Path) -> None:
-        current, in_slots = _members(target), declared_slots(type(target))
-        for name in current.keys() - saved.keys() - (NOT_STATE if path == ("env",) else set()):
-            object.__delattr__(target, name) if name in in_slots else vars(target).pop(name)
+        current = _members(target, path)
+        for name in current.keys() - saved.keys():
+            current[name].set(ABSENT)
         for name, item in saved.items():
-            value = self.decode(item, current.get(name, _ABSENT), (*path, name))
-            object.__setattr__(target, name, value) if name in in_slots else vars(target).update({name: value})
+            place = Place(Attributes(target) if name in declared_slots(target.__class__) else vars(target), name)
+            place.set(self.decode(item, place.get(), (*path, name)))
 
     def _class(self, module: str, name: str, path: Path) -> Any:
         found: Any = sys.modules.get(module)
@@ -160,25 +159,23 @@ class _Decoder:
             return self._class(rest[1], rest[0], path) if rest[1] else self._existing(rest[0], old, path)
         if kind == "partial":
             function, args, keywords = (
-                self.decode(part, getattr(old, name, _ABSENT), (*path, name))
+                self.decode(part, getattr(old, name, ABSENT), (*path, name))
                 for name, part in zip(_OF_A_PARTIAL, rest[0], strict=True)
             )
             return functools.partial(function, *args, **keywords)
         if kind == "tuple":
-            cls, olds = self._class(rest[0], rest[1], path), dict(enumerate(old if isinstance(old, tuple) else ()))
-            items = [self.decode(item, olds.get(i, _ABSENT), (*path, i)) for i, item in enumerate(rest[2])]
-            return (
-                range(*items) if cls is range else frozenset(items) if cls is frozenset else tuple.__new__(cls, items)
-            )
+            cls = self._class(rest[0], rest[1], path)
+            items = self._items(rest[2], old if isinstance(old, tuple) else (), path)
+            return range(*items) if cls is range else cls(items) if cls is frozenset else tuple.__new__(cls, items)
         number, module, name, content = rest
-        fits = _name(type(old)) == name and old is not _ABSENT and id(old) not in self._claimed
+        fits = _name(type(old)) == name and old is not ABSENT and id(old) not in self._claimed
         value: Any
         if kind in ("tensor", "array"):
             value = self._tensor(content, old) if kind == "tensor" else self._array(content, path)
         elif kind == "function":
             value = self._existing(content[0], old, path)
         elif fits or (kind == "object" and content is None):
-            value = None if old is _ABSENT else old
+            value = None if old is ABSENT else old
         else:
             value = self._new(kind, self._class(module, name, path), content, path)
         self.made[number] = value
@@ -186,8 +183,12 @@ class _Decoder:
         self._refill(kind, value, content, path)
         return value
 
+    def _items(self, saved: list[Any], old: Any, path: Path) -> list[Any]:
+        olds = dict(enumerate(old))
+        return [self.decode(item, olds.get(i, ABSENT), (*path, i)) for i, item in enumerate(saved)]
+
     def _existing(self, name: str, old: Any, path: Path) -> Any:
-        if old is not _ABSENT and _name(old) == name:
+        if old is not ABSENT and _name(old) == name:
             return old
         if name == "device":
             return torch.device(self.device)
@@ -197,73 +198,67 @@ class _Decoder:
 
     def _new(self, kind: str, cls: type, content: Any, path: Path) -> Any:
         if kind == "generator":
-            if cls is np.random.Generator:
-                return np.random.default_rng()
-            return cls()
+            return np.random.default_rng() if cls is np.random.Generator else cls()
         if cls is deque:
             return deque(maxlen=content[0])
-        if kind != "object" and cls not in _CONTAINERS.values() and cls.__name__ not in ("OrderedDict", "Counter"):
+        if kind != "object" and cls.__name__ not in _MAKEABLE:
             raise ValueError(f"Cannot load {show(path)}: this env has no {cls.__name__} there, and we cannot make one.")
         return cls.__new__(cls)  # type: ignore[call-overload]
 
     def _refill(self, kind: str, value: Any, content: Any, path: Path) -> None:
         if kind == "generator":
-            rng.set_state(value, self.decode(content, _ABSENT, path))
+            rng.set_state(value, self.decode(content, ABSENT, path))
         elif kind in ("list", "set"):
-            olds = dict(enumerate(value))
-            items = [self.decode(item, olds.get(i, _ABSENT), (*path, i)) for i, item in enumerate(content[1])]
-            refill(value, items)
+            refill(value, self._items(content[1], value, path))
         elif kind == "dict":
             olds, pairs = dict(value), {}
             for key, item in content:
-                key = self.decode(key, _ABSENT, path)
-                pairs[key] = self.decode(item, olds.get(key, _ABSENT), (*path, str(key)))
+                key = self.decode(key, ABSENT, path)
+                pairs[key] = self.decode(item, olds.get(key, ABSENT), (*path, str(key)))
             refill(value, pairs)
         elif kind == "function":
-            for at, slot in _held(path, value):
-                if at[-1] in content[1]:
-                    slot.set(self.decode(content[1][at[-1]], slot.get(), at))
+            for name, place in _members(value, path).items():
+                if name in content[1]:
+                    place.set(self.decode(content[1][name], place.get(), (*path, name)))
         elif kind == "object" and content is not None:
             self.fill(value, content, path)
 
     def _tensor(self, content: Any, old: Any) -> Tensor:
-        block, on_cpu, dtype, place = content
-        if self._saved_on_cpu:  # Then only its counterpart here can tell if it belongs on the host.
+        block, on_cpu, dtype, view = content
+        if self._saved_on_cpu:  # Every tensor was on the CPU, so only the live one shows whether it belongs there.
             on_cpu = isinstance(old, Tensor) and old.is_cpu
         if block not in self._storages:
             self._storages[block] = self._memory[block].to("cpu" if on_cpu else self.device, copy=True)
         memory = self._storages[block]
-        value = torch.empty(0, dtype=dtype, device=memory.device).set_(memory.untyped_storage(), *place)
+        value = torch.empty(0, dtype=dtype, device=memory.device).set_(memory.untyped_storage(), *view)
         if isinstance(old, Tensor) and old.is_leaf and (old.requires_grad or isinstance(old, torch.nn.Parameter)):
-            old.detach().copy_(value)  # an optimiser knows it by identity
+            old.detach().copy_(value)  # An optimiser knows this tensor by identity.
             return old
         return value
 
     def _array(self, content: Any, path: Path) -> np.ndarray:
         dtype, shape, data = content
         if dtype is None:
-            return np.fromiter(self.decode(data, _ABSENT, path), object).reshape(shape)
+            return np.fromiter(self.decode(data, ABSENT, path), object).reshape(shape)
         return np.frombuffer(data, dtype).reshape(shape).copy()
 
 
 def _outside(info: ScenarioInfo) -> dict[str, str]:
     """Digest the module globals and class attributes that the scenario uses. They are not the env's to restore."""
-    inside = walk(info.sim)
-    digests = {}
-    for path, slot in info.find().items():
-        value = slot.get()
-        if path not in inside and isinstance(value, Tensor | np.ndarray):
+    inside, digests = walk(info.sim), {}
+    for path, place in info.find().items():
+        kind = kind_of(value := place.get())
+        if path in inside or kind == "set":
+            continue
+        if kind in ("tensor", "array"):
             value = value.tolist()
-        elif path in inside or not is_plain(value) or isinstance(value, frozenset):
+        elif kind in ("list", "dict"):
+            value = len(value)  # Each item has a digest of its own.
+        elif not places.is_plain(value):
             continue
         # The module's name is left out, as a script is __main__ in one process and imported in another.
         digests[show(path[2:])] = hashlib.sha1(repr(value).encode(), usedforsecurity=False).hexdigest()[:12]
     return digests
-
-
-def _variable(name: str) -> str:
-    """Return the variable that a name from `_outside` starts with."""
-    return re.split(r"[.\[]", name)[0]
 
 
 def save(info: ScenarioInfo) -> dict[str, Any]:
@@ -279,11 +274,8 @@ def load(info: ScenarioInfo, state: dict[str, Any]) -> None:
     tops = roots(info.sim)
     if tops.keys() != state["objects"].keys():
         raise ValueError(f"This state is of a world with other entities: {sorted(tops.keys() ^ state['objects'])}.")
-    here, saved = _outside(info), state["outside"]
-    # Another release may have found more or fewer globals, so only those that both have looked at are compared.
-    ours = {_variable(show(path[2:])) for path, _ in info.outside}
-    both = ours.intersection(map(_variable, saved))
-    if differing := [name for name in here | saved if _variable(name) in both and here.get(name) != saved.get(name)]:
+    # Another release may have found more or fewer globals, so only those that both have found are compared.
+    if differing := [name for name, digest in _outside(info).items() if state["outside"].get(name, digest) != digest]:
         raise ValueError(
             f"The scenario uses {differing[0]}, a module global or class attribute, whose value is not what it was "
             "when this state was saved. Set it back before loading, or keep it on the scenario object."

@@ -1,4 +1,4 @@
-"""Builds the specs of a layout, and checks actions against what the specs cannot say."""
+"""Builds the specs of a layout, and checks actions against the limits that specs cannot express."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import marl_envs as me
-from marl_envs_adapters.vmas.layout import Group, Key, Leaf, ScenarioLayout, action_range
+from marl_envs.leaves import Form, Key
+from marl_envs_adapters.vmas.layout import Group, ScenarioLayout, action_range
 
 
 def _per_agent(rows: list[tuple[Any, ...]], filler: Any, dtype: torch.dtype) -> Tensor:
@@ -61,11 +62,11 @@ class Spaces:
             if (own := leaves.get(("action_mask",))) is not None and own.shape != real.shape[1:]:
                 raise ValueError(
                     f"The scenario's action_mask in group {group.key} has shape {list(own.shape)} for each env, but "
-                    f"its actions need {list(real.shape[1:])}. Mend its shape, or give that observation another name."
+                    f"its actions need {list(real.shape[1:])}. Change its shape, or give that observation another name."
                 )
             if not real.all():
                 if own is None:
-                    leaves["action_mask",] = Leaf((real.shape[1],), torch.bool)
+                    leaves["action_mask",] = Form(real.shape[1:], torch.bool)
                     self.masks[*group.key, "action_mask"] = real.expand(*shape, -1).contiguous()
                 if layout.kind != "continuous":
                     limits = _per_agent([space.choices for space in group.actions], 2**62, torch.int64)
@@ -78,7 +79,7 @@ class Spaces:
                 self.done[group.key] = me.Composite(terminated=me.Binary((*shape, 1), device=device), shape=shape)
 
     def refuse_changed_ranges(self, sim: Any, traced: bool = False) -> None:
-        """Raise if an agent's action space is no longer its spec's. VMAS itself follows a range that it clamps to."""
+        """Raise if an agent's action space is no longer its spec's. With clamping, VMAS follows a new range."""
         continuous = self._layout.kind == "continuous"
         if continuous and sim.clamp_action:
             return
@@ -89,10 +90,10 @@ class Spaces:
                     continue
             if (now := action_range(agent, continuous)) != built:
                 name = "u_range" if continuous else "discrete_action_nvec"
-                way_out = "pass clamp_actions=True, or scale" if continuous else "mask"
+                advice = "pass clamp_actions=True, or scale" if continuous else "mask"
                 raise ValueError(
                     f"The {name} of {agent.name!r} was {built} when the env was built and is {now} now, but an action "
-                    f"spec cannot change. Nothing was stepped. Set it back, and {way_out} the actions in the scenario."
+                    f"spec cannot change. Nothing was stepped. Set it back, and {advice} the actions in the scenario."
                 )
 
     def refuse_padding(self, actions: Mapping[Key, Tensor], current: Mapping[Key, Tensor]) -> None:
@@ -111,6 +112,6 @@ class Spaces:
                 )
 
 
-def _leaf_spec(leaf: Leaf, shape: tuple[int, int], device: torch.device) -> Any:
+def _leaf_spec(leaf: Form, shape: tuple[int, int], device: torch.device) -> Any:
     kind = me.Binary if leaf.dtype == torch.bool else me.Unbounded
     return kind((*shape, *leaf.shape), leaf.dtype, device=device)

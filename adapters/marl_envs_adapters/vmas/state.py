@@ -1,75 +1,30 @@
-"""Walks a simulator's objects, to find every place that holds a tensor or a Python value."""
+"""Lists the places that hold a simulator's state, by paths that are the same in every process."""
 
-import functools
-import logging
-import pathlib
-import random
-import re
-import types
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from marl_envs.tracing.paths import PLAIN, Attributes, Items, Path, cells_of, declared_slots
+from marl_envs.objects import places
+from marl_envs.objects.places import Path, Place, kind_of
+from marl_envs.objects.snapshot import Snapshot
 from marl_envs_adapters.vmas.private import Sim
 
-_KINDS: dict[str, Any] = {
-    "plain": PLAIN,
-    "tensor": Tensor,
-    "array": np.ndarray,
-    "set": set | frozenset,
-    "generator": (torch.Generator, np.random.Generator, np.random.RandomState, random.Random),
-    "fixed": (type, types.ModuleType, logging.Logger, pathlib.PurePath, re.Pattern),
-    "tuple": tuple,
-    "list": list | deque,
-    "dict": dict,
-    "function": types.FunctionType,
-    "bound": types.MethodType | types.BuiltinFunctionType | functools.partial,
-}
-_LEAVES = frozenset({"plain", "tensor", "array", "set", "generator", "fixed"})
-# These describe or draw the simulator, and play no part in an episode.
+Places = dict[Path, Place]
+
+# These attributes describe or draw the simulator, and play no part in an episode.
 NOT_STATE = frozenset({"action_space", "observation_space", "viewer", "headless", "visible_display", "text_lines"})
 
 
-class Slot(NamedTuple):
-    """A place that holds a value: `holder[key]`. An attribute's holder is its object's `__dict__`.
-
-    `owner` is the nearest object above the slot, past any lists, dicts and tuples.
-    """
-
-    holder: Any
-    key: Any
-    owner: Any
-
-    def get(self) -> Any:
-        return self.holder[self.key]
-
-    def set(self, value: Any) -> None:
-        self.holder[self.key] = value
-
-
-@functools.lru_cache(maxsize=1024)
-def _kind_of(cls: type) -> str:
-    """Return how values of a class are treated: a key of `_KINDS`, or "object"."""
-    if str(cls.__module__).partition(".")[0] in ("marl_envs", "marl_envs_adapters") and not issubclass(cls, Tensor):
-        return "fixed"  # a scenario may refer to the env that wraps it
-    return next((kind for kind, bases in _KINDS.items() if issubclass(cls, bases)), "object")
-
-
-kind_of: Callable[[type], str] = _kind_of
-
-
-def is_plain(value: Any) -> bool:
-    """Return whether `value` is immutable and compares by value: a number, a string, or a tuple of such."""
-    return isinstance(value, PLAIN) or (isinstance(value, tuple | frozenset) and all(map(is_plain, value)))
+def is_ours(value: Any) -> bool:
+    """Return whether an object is this library's. A scenario may refer to its `VmasEnv`, which is not state."""
+    return str(type(value).__module__).startswith(("marl_envs.", "marl_envs_adapters."))
 
 
 def roots(sim: Sim) -> dict[str, Any]:
-    """Return the objects that paths start from. Entities go by name, so a path outlives any change of references."""
+    """Return the objects that paths start from. An entity is named, so its path does not depend on who refers to it."""
     found = {"env": sim, "scenario": sim.scenario, "world": sim.world}
     counts: Counter[str] = Counter()
     for entity in sim.world.entities:
@@ -81,90 +36,44 @@ def roots(sim: Sim) -> dict[str, Any]:
 def walk(
     sim: Sim,
     names: Collection[str] | None = None,
-    extra: Iterable[tuple[Path, Slot]] = (),
-    extra_names: Collection[str] | None = None,
+    outside: Mapping[Path, Place] | None = None,
+    outside_names: Collection[str] | None = None,
     skip: Collection[Path] = (),
-) -> dict[Path, Slot]:
-    """Return every slot that can be reached from the simulator, parents first, by paths that any process agrees on.
+) -> Places:
+    """Return the roots and every place below them, parents first, and then the places in and below `outside`.
 
-    The walk enters objects, lists, deques, dicts, closures, default arguments and tuples that are not plain, each once;
-    the slots that hold those are returned too. With `names`, it follows only attributes of those names. Last it enters
-    the `extra` slots, where it follows `extra_names` if those are given. It leaves out the roots' attributes in `skip`.
+    If `names` or `outside_names` is given, that part of the walk follows only the attributes with those names.
     """
     tops = roots(sim)
     labels = {id(top): name for name, top in tops.items()}
-    seen = set(labels)
-    slots: dict[Path, Slot] = {}
-    queue = [entry for name, top in tops.items() for entry in _attributes((name,), top, names)]
-    queue = [
-        (path, slot) for path, slot in queue if path not in skip and (path[0] != "env" or path[1] not in NOT_STATE)
-    ]
-    for entries, follow in ((queue, names), (list(extra), names if extra_names is None else extra_names)):
-        for path, slot in entries:  # grows as it goes
-            value = slot.holder[slot.key]
-            kind = kind_of(type(value))
-            if kind not in _LEAVES and id(value) not in seen:
-                if kind != "tuple":
-                    seen.add(id(value))
-                entries += _children(path, slot, value, kind, follow, labels)
-        slots.update(entries)
-    return slots
+    left_out, entered = {*skip, *(("env", name) for name in NOT_STATE)}, set[int]()
 
+    def enter(path: Path, place: Place) -> bool:
+        value = place.holder[place.key]
+        if path in left_out or is_ours(value):
+            left_out.add(path)
+            return False
+        is_new = id(value) not in entered
+        entered.add(id(value))
+        return is_new and kind_of(value) not in ("set", "array")
 
-def _children(
-    path: Path, slot: Slot, value: Any, kind: str, names: Collection[str] | None, labels: dict[int, str]
-) -> Iterable[tuple[Path, Slot]]:
-    if kind == "list":
-        return [((*path, i), Slot(value, i, slot.owner)) for i in range(len(value))]
-    if kind == "dict":
-        return [((*path, _label(key, i, labels)), Slot(value, key, slot.owner)) for i, key in enumerate(value)]
-    if kind == "tuple":
-        items = Items(slot.holder, slot.key)
-        return [] if is_plain(value) else [((*path, i), Slot(items, i, slot.owner)) for i in range(len(value))]
-    if kind == "function":
-        return [*cells(path, value), *defaults(path, value)]
-    if kind == "bound":
-        if isinstance(value, types.BuiltinFunctionType) and kind_of(type(value.__self__)) in ("plain", "fixed"):
-            return []
-        keys = ("func", "args", "keywords") if isinstance(value, functools.partial) else ("__self__",)
-        return [((*path, key), Slot(Attributes(value), key, value)) for key in keys]
-    return _attributes(path, value, names)
-
-
-def _attributes(path: Path, owner: Any, names: Collection[str] | None) -> list[tuple[Path, Slot]]:
-    holder = getattr(owner, "__dict__", {})
-    found = [((*path, key), Slot(holder, key, owner)) for key in holder if names is None or key in names]
-    for key in declared_slots(type(owner)):
-        if (names is None or key in names) and hasattr(owner, key):
-            found.append(((*path, key), Slot(Attributes(owner), key, owner)))
+    found = places.walk([((name,), Place.of(top)) for name, top in tops.items()], enter, names, labels)
+    found |= places.walk((outside or {}).items(), enter, outside_names, labels)
+    for path in left_out:
+        found.pop(path, None)
     return found
 
 
-def cells(path: Path, function: types.FunctionType) -> Iterator[tuple[Path, Slot]]:
-    """Yield the slots of a function's closure."""
-    for name, cell in cells_of(function).items():
-        yield (*path, name), Slot(Attributes(cell), "cell_contents", function)
+def tensors(state: Places) -> dict[Path, Tensor]:
+    """Return the tensors that the places hold now."""
+    return {path: value for path, (holder, key, _) in state.items() if issubclass(type(value := holder[key]), Tensor)}
 
 
-def defaults(path: Path, function: types.FunctionType) -> Iterator[tuple[Path, Slot]]:
-    """Yield the slots of a function's default arguments, if any of them can change."""
-    if not is_plain(function.__defaults__):
-        yield (*path, "__defaults__"), Slot(Attributes(function), "__defaults__", function)
-    for name, value in (function.__kwdefaults__ or {}).items():
-        if not is_plain(value):
-            yield (*path, name), Slot(function.__kwdefaults__, name, function)
-
-
-def _label(key: Any, position: int, labels: dict[int, str]) -> str | int:
-    if isinstance(key, str):
-        return key
-    if isinstance(key, int | np.integer):
-        return int(key)
-    if isinstance(key, frozenset):
-        return repr(sorted(map(repr, key)))
-    return repr(key) if is_plain(key) else labels.get(id(key), f"#{position}")
-
-
-def tensors(slots: dict[Path, Slot]) -> dict[Path, Tensor]:
-    """Return the tensors that the slots hold now."""
-    return {path: value for path, slot in slots.items() if isinstance(value := slot.get(), Tensor)}
+def record(state: Places, with_tensors: bool = True) -> Snapshot:
+    """Take a snapshot of the state. A parameter is never copied: it belongs to a model that the scenario only uses."""
+    snapshot = Snapshot(state, lambda _, value: not issubclass(type(value), Tensor))
+    for path, value in snapshot.values.items() if with_tensors else ():
+        # An expanded tensor cannot be written, so it needs no copy.
+        if issubclass(cls := type(value), Tensor) and cls is not Parameter and 0 not in value.stride():
+            snapshot.contents[path] = value.clone()  # This copy keeps the graph, which `Snapshot`'s own would not.
+    return snapshot

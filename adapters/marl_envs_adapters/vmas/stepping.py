@@ -1,4 +1,4 @@
-"""Takes one simulator step, from our group-shaped actions to our group-shaped results."""
+"""Takes one simulator step, from each group's stacked actions to its stacked results."""
 
 import functools
 import operator
@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from marl_envs.leaves import Form, Key
 from marl_envs_adapters.vmas import private
-from marl_envs_adapters.vmas.layout import Group, Key, Leaf, ScenarioLayout, eliminates, info_leaves, observation_leaves
+from marl_envs_adapters.vmas.layout import Group, ScenarioLayout, eliminates, info_leaves, observation_leaves
 from marl_envs_adapters.vmas.private import Sim
 from marl_envs_adapters.vmas.scenario_rng import ScenarioRng
 
@@ -40,21 +41,18 @@ def play(sim: Sim, actions: list[Tensor], eliminated: Mapping[str, Tensor] | Non
     private.advance(sim, actions, eliminated)
     # Scenarios rely on this order, and may reuse one tensor for the next agent's result.
     rewards = [sim.scenario.reward(agent).clone() for agent in sim.agents]
-    played = Played(rewards, agent_observations(sim), agent_infos(sim), sim.scenario.done().clone(), [])
-    for agent in sim.agents if eliminates(sim) else ():
-        done = sim.scenario.agent_done(agent)
-        if not (isinstance(done, Tensor) and done.dtype == torch.bool and done.shape in _columns(sim.num_envs)):
-            got = f"{done.dtype} {list(done.shape)}" if isinstance(done, Tensor) else repr(done)
-            raise ValueError(
-                f"The scenario's agent_done() gave {got} for {agent.name!r}. It must give a bool tensor with one "
-                f"entry for each env, [{sim.num_envs}]."
-            )
-        played.agents_done.append(done.reshape(-1, 1).clone())
-    return played
+    observations, infos, done = agent_observations(sim), agent_infos(sim), sim.scenario.done().clone()
+    asked = sim.agents if eliminates(sim) else ()
+    agents_done = [_column(sim.scenario.agent_done(agent), "agent_done", sim.num_envs).clone() for agent in asked]
+    return Played(rewards, observations, infos, done, agents_done)
 
 
-def _columns(size: int) -> tuple[tuple[int, ...], ...]:
-    return (size,), (size, 1)
+def _column(value: Any, hook: str, size: int) -> Tensor:
+    """Return what a `hook` of the scenario gave as `[B, 1]`."""
+    if not isinstance(value, Tensor) or value.shape not in ((size,), (size, 1)):
+        got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise ValueError(f"The scenario's {hook}() gave {got}. It must give a tensor of shape [{size}].")
+    return value.reshape(size, 1)
 
 
 def idle_actions(sim: Sim) -> list[Tensor]:
@@ -77,9 +75,9 @@ def _padded(value: Any, shape: tuple[int, ...]) -> Tensor:
 
 
 class EagerStep:
-    """Runs VMAS's own step between our keys, in torch operations alone, so that all of it can be traced.
+    """Runs VMAS's own step and converts its inputs and results, in torch operations alone, so that it can be traced.
 
-    It draws from the global generators as they stand: whoever calls it holds `stream`.
+    It draws from the global generators, so the caller must install `stream` first.
     """
 
     def __init__(self, sim: Sim, layout: ScenarioLayout, stream: ScenarioRng) -> None:
@@ -101,11 +99,11 @@ class EagerStep:
         rewards, observations, infos, terminated, agents_done = play(sim, self._agent_actions(actions), eliminated)
         results = self.stack_observations(observations) | self.stack_infos(infos)
         for group in self.layout.groups:
-            paid = [self._column(rewards[i], "reward") for i in group.members]
+            paid = [_column(rewards[i], "reward", size) for i in group.members]
             results[*group.key, "reward"] = torch.stack(paid, dim=1).to(torch.float32)
-        results["terminated",] = self._column(terminated, "done").to(torch.bool)
+        results["terminated",] = _column(terminated, "done", size).to(torch.bool)
         if eliminated:
-            out = [done | eliminated[agent.name] for agent, done in zip(sim.agents, agents_done, strict=True)]
+            out = [done.bool() | eliminated[agent.name] for agent, done in zip(sim.agents, agents_done, strict=True)]
             results["terminated",] = results["terminated",] | functools.reduce(operator.and_, out)
             for group in self.layout.groups:
                 results[*group.key, "terminated"] = torch.stack([out[i] for i in group.members], dim=1)
@@ -114,12 +112,6 @@ class EagerStep:
         else:
             results["truncated",] = (sim.steps >= sim.max_steps).unsqueeze(-1)
         return results
-
-    def _column(self, value: Tensor, hook: str) -> Tensor:
-        size = self.layout.num_envs
-        if value.shape not in _columns(size):
-            raise ValueError(f"The scenario's {hook}() gave shape {list(value.shape)}. It must give [{size}].")
-        return value.reshape(size, 1)
 
     def _agent_actions(self, actions: Mapping[Key, Tensor]) -> list[Tensor]:
         split: dict[int, Tensor] = {}
@@ -177,7 +169,7 @@ class EagerStep:
             value = value.expand(size, *value.shape)
         return value.unsqueeze(-1) if value.ndim == 1 else value
 
-    def _stack(self, group: Group, key: Key, leaf: Leaf, agents: Sequence[Mapping[Key, Any]]) -> Tensor:
+    def _stack(self, group: Group, key: Key, leaf: Form, agents: Sequence[Mapping[Key, Any]]) -> Tensor:
         shape = (self.layout.num_envs, *leaf.shape)
         values = []
         for member in group.members:
@@ -210,10 +202,10 @@ class EagerStep:
             if self.layout.pad and value.ndim == len(shape) and all(map(operator.le, value.shape, shape)):
                 return _padded(value.to(dtype), shape)
         got = f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
-        way_out = "Keep it the same on every step" + (", or declare it in info_spec." if key[0] == "info" else ".")
+        advice = "Keep it the same on every step" + (", or declare it in info_spec." if key[0] == "info" else ".")
         raise ValueError(
             f"The scenario's {'.'.join(key)} for {self.sim.agents[member].name!r} must be {dtype} {list(shape)}, "
-            f"got {got}. {way_out}"
+            f"got {got}. {advice}"
         )
 
     def _refuse_unpaddable_mask(self, value: Any, shape: tuple[int, ...], member: int) -> None:

@@ -106,7 +106,7 @@ def test_the_env_ends_with_its_last_agent(frame_skip):
     assert after["terminated"][:, -1].all() and (after["agents", "reward"].sum(1) == 2).all()
 
 
-@pytest.mark.parametrize("result", [True, torch.zeros(4), torch.zeros(3, dtype=torch.bool)])
-def test_anything_but_a_bool_for_each_env_is_refused(result):
-    with pytest.raises(ValueError, match=r"agent_done\(\) gave .* for 'agent_0'.*one entry for each env, \[4\]"):
+@pytest.mark.parametrize("result", [True, torch.zeros(3, dtype=torch.bool)])
+def test_anything_but_a_flag_for_each_env_is_refused(result):
+    with pytest.raises(ValueError, match=r"agent_done\(\) gave .* must give a tensor of shape \[4\]"):
         make(type("Wrong", (Duel,), {"agent_done": lambda self, agent: result}))

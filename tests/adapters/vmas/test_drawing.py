@@ -7,6 +7,7 @@ from tests.adapters.vmas.scenarios import advance, make
 from tests.scripted import assert_same
 
 
+@pytest.mark.filterwarnings("ignore:The scenario's extra_render is left out")
 def test_frames_show_the_chosen_env_and_change_no_episode():
     with make("simple_spread") as env, make("sampling", 1, xdim=0.25, ydim=0.25, grid_spacing=0.125) as other:
         first = env.render(0)

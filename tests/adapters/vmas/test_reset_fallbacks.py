@@ -2,6 +2,7 @@
 
 import collections
 import configparser
+import dataclasses
 import importlib
 import itertools
 import multiprocessing
@@ -16,8 +17,7 @@ import torch
 from tensordict import TensorDict
 
 from marl_envs_adapters import VmasEnv
-from marl_envs_adapters.vmas import reach
-from tests.adapters.vmas.scenarios import Clock, Drift, advance, make, reset_some, rows
+from tests.adapters.vmas.scenarios import Drift, advance, make, reset_some, rows
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -239,30 +239,33 @@ def test_a_curriculum_outside_the_process(source, tmp_path, monkeypatch):
         assert marks(env, level) == [level]
 
 
-def test_libraries_are_told_by_name_wherever_they_are(tmp_path, monkeypatch):
-    (tmp_path / "installed-1.dist-info").mkdir()
-    (tmp_path / "installed-1.dist-info" / "RECORD").write_text("installed.py,,\n")
-    for name in ("installed", "homemade"):
-        (tmp_path / f"{name}.py").write_text("LEVEL = 0.0\ndef level(): return LEVEL\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(torch, "__file__", str(tmp_path / "torch" / "__init__.py"))
+def test_the_users_modules_are_read_and_installed_ones_are_not(tmp_path, monkeypatch):
+    for name, folder in (("installed", tmp_path / "site-packages"), ("homemade", tmp_path)):
+        folder.mkdir(exist_ok=True)
+        (folder / f"{name}.py").write_text("LEVEL = 0.0\ndef level(): return LEVEL\n")
+        monkeypatch.syspath_prepend(folder)
     installed, homemade = map(importlib.import_module, ("installed", "homemade"))
     env = make(Marked)
     env.scenario.mark = lambda i, n: installed.level() + homemade.level() + torch.zeros(())
     assert (marks(env, 0), env.reset_method) == ([0], "pool")
     homemade.LEVEL = 1.0
     assert marks(env, 1) == [1]
-    modules = {path[1] for path, _ in env._scenario_info.outside if path[0] == "global"}
+    modules = {path[1] for path in env._scenario_info.outside if path[0] == "global"}
     assert "homemade" in modules and not {"installed", "torch"} & modules
 
 
-def test_too_much_code_gives_one_warning_and_the_slow_paths(monkeypatch):
-    monkeypatch.setattr(reach, "MAX_VISITS", 20)
-    with pytest.warns(UserWarning, match="more code and globals than can be read") as caught:
-        env = make(Clock, compile=True)
-    batch = env.rollout(3, break_when_any_done=False)
-    assert batch["agents", "observation"][:2, :, 0, 2].tolist() == [[0, 0, 0], [0, 1, 0]]
-    assert (len(caught), env.reset_method, env.compiled) == (1, "reset_at", False)
+def test_plain_records_and_a_random_colour_are_no_obstacle():
+    @dataclasses.dataclass(slots=True)
+    class Rules:
+        level: float = 0.0
+
+    env, rules = make(Marked), Rules()
+    env.scenario.mark = lambda i, n: rules.level
+    assert (marks(env, 0), env.reset_method) == ([0], "pool")
+    rules.level = 1.0
+    assert marks(env, 1) == [1]
+    env.scenario.mark = lambda i, n: setattr(env.scenario.world.agents[0], "color", tuple(np.random.rand(3))) or 2.0
+    assert (marks(env, 2), env.leaking_state) == ([2], None)
 
 
 def test_fast_resets_can_be_turned_off():

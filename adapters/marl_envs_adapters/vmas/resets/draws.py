@@ -17,7 +17,7 @@ _NOT_PARAMETERS = frozenset({"size", "device", "dtype", "generator", "requires_g
 
 
 class Draw(NamedTuple):
-    """One call for random numbers: its distribution, the shape that the batch asked for, and one env's values.
+    """One call for random numbers: its distribution (`law`), the shape that the batch asked for, and one env's values.
 
     `whole` says that a reset of one env may make this draw for the whole batch.
     """
@@ -29,21 +29,22 @@ class Draw(NamedTuple):
 
 
 class ReplayedDraws(TorchFunctionMode):
-    """Gives every env the first env's random numbers and keeps them in `draws`, or with a `script` replays those.
+    """Gives every env the first env's random numbers and keeps them in `draws`. Given a `script`, it replays that.
 
-    `NotVectorisable` is raised when a draw is not one for each env, or differs from the script's.
+    It raises `NotVectorisable` if a draw lacks a row for each env, or differs from the script's. `distinct` says that
+    any axis of the batch's size runs over envs.
     """
 
-    def __init__(self, num_envs: int, device: torch.device, telling: bool, script: list[Draw] | None = None) -> None:
+    def __init__(self, num_envs: int, device: torch.device, distinct: bool, script: list[Draw] | None = None) -> None:
         super().__init__()
-        self._envs, self._telling, self._script = num_envs, telling, script
+        self._envs, self._distinct, self._script = num_envs, distinct, script
         self._stream = ScenarioRng(1, device)
         self.draws: list[Draw] = []
-        self.in_reset = 0  # how many of them came before the observations
+        self.in_reset = 0  # This many of the draws came before the observations.
 
     def observing(self) -> None:
         """Note that the reset is over. Observations, and so their noise, are always for the whole batch."""
-        self._telling, self.in_reset = True, len(self.draws)
+        self._distinct, self.in_reset = True, len(self.draws)
 
     def __enter__(self) -> "ReplayedDraws":
         self._before = rng.global_state()
@@ -74,7 +75,8 @@ class ReplayedDraws(TorchFunctionMode):
         if self._script is None:
             if name == "randperm" or self._envs not in result.shape:
                 raise NotVectorisable(f"a reset of the whole batch makes one draw ({name}) for all of its envs")
-            draw = Draw(law, result.shape, result.narrow(result.shape.index(self._envs), 0, 1).clone(), self._telling)
+            row = result.narrow(result.shape.index(self._envs), 0, 1).clone()
+            draw = Draw(law, result.shape, row, self._distinct)
         else:
             if len(self.draws) == len(self._script) or (draw := self._script[len(self.draws)]).law != law:
                 raise NotVectorisable("a reset of one env draws from other distributions than a reset of all")

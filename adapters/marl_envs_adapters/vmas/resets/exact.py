@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from marl_envs.tracing.paths import Path, show
+from marl_envs.leaves import Key
+from marl_envs.objects.places import Path, show
 from marl_envs_adapters.vmas import private, quirks
-from marl_envs_adapters.vmas.layout import Key
 from marl_envs_adapters.vmas.resets.rows import KeptEnvs
 from marl_envs_adapters.vmas.resets.starts import observe
 from marl_envs_adapters.vmas.scenario_info import ScenarioInfo
@@ -15,7 +15,7 @@ from marl_envs_adapters.vmas.stepping import EagerStep
 
 
 class ResetAtFailed(Exception):
-    """The scenario's reset of one env raised the error that is this one's cause."""
+    """The scenario's reset of one env raised an error, which is the `__cause__` of this one."""
 
 
 class SharedRedraw(ValueError):
@@ -38,22 +38,23 @@ def reset_exactly(
         if whole:
             private.reset(sim)
         else:
-            _one_by_one(sim, indices)
+            _reset_each(sim, indices)
         outputs = observe(step, info)
     finally:
         histories.align(~keep)
         undone = kept.put_back()
     if not undone:
         return outputs
-    with info.sandbox() as box:  # The new episodes are played under the old values, so they must observe those.
-        if shared_redraws:
-            box.stop_watching()
-            return observe(step, info)
-        outputs, effects = observe(step, info), box.effects()
+    # The new episodes are played under the old values, so they must observe those.
+    with info.sandbox(watch=shared_redraws != "hold") as box:
+        outputs = observe(step, info)
+        if shared_redraws == "hold":
+            return outputs
+        box.finish()
     # What the observations themselves keep up to date, such as a statistic for logging, is no redraw.
-    by_observing = {*effects.python, *effects.written}
+    by_observing = {*box.python, *box.written}
     if redrawn := [path for path in undone if not any(each[: len(path)] == path for each in by_observing)]:
-        kept.put_back_all()
+        kept.before.restore()
         raise SharedRedraw(
             f"The scenario's reset_world_at changes {', '.join(map(show, redrawn[:5]))}, which all envs share, while "
             "other envs are in mid-episode. Nothing was reset. To vary a value from episode to episode, keep it in a "
@@ -67,18 +68,14 @@ def reset_exactly(
 def shared_state(info: ScenarioInfo) -> Path | None:
     """Return the state, shared by all envs and read by steps, that a trial reset of one env changes, if any."""
     info.prepare()
-    with info.trial_stream(), info.sandbox() as box:
-        box.stop_watching()
+    with info.trial():
         kept = KeptEnvs(info, torch.arange(info.sim.num_envs, device="cpu") > 0, after_reset=True, shared=True)
-        try:
-            _one_by_one(info.sim, [0])
-        except ResetAtFailed:
-            private.reset(info.sim)
+        private.reset_first_env(info.sim)
         undone = kept.put_back()
     return undone[0] if undone and info.sim.num_envs > 1 else None
 
 
-def _one_by_one(sim: private.Sim, indices: Sequence[int]) -> None:
+def _reset_each(sim: private.Sim, indices: Sequence[int]) -> None:
     try:
         for index in indices:
             private.reset(sim, index)

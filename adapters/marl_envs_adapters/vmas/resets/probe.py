@@ -1,38 +1,38 @@
 """Finds out, by experiment, whether rows of a whole-batch reset can stand in for a scenario's own `reset_at`."""
 
+import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from marl_envs.tracing.paths import Path, show
+from marl_envs.objects.places import show
+from marl_envs.objects.snapshot import differences
 from marl_envs.tracing.trace import profiled
 from marl_envs_adapters.vmas import private
 from marl_envs_adapters.vmas.resets.draws import Draw, ReplayedDraws
 from marl_envs_adapters.vmas.resets.exact import ResetAtFailed, reset_exactly
-from marl_envs_adapters.vmas.resets.indices import TestedIndex, only_picks_rows
+from marl_envs_adapters.vmas.resets.indices import only_picks_rows
 from marl_envs_adapters.vmas.resets.mixing import ExternalReads, Mixing, rows_differ
 from marl_envs_adapters.vmas.resets.rows import along
 from marl_envs_adapters.vmas.resets.starts import NotVectorisable, Starts, draw, observe, write
-from marl_envs_adapters.vmas.sandbox import Sandbox, summarise
+from marl_envs_adapters.vmas.sandbox import Sandbox
 from marl_envs_adapters.vmas.scenario_info import INTERLEAVED, ScenarioInfo, shifted
-from marl_envs_adapters.vmas.state import Slot, tensors
+from marl_envs_adapters.vmas.state import Places, record, tensors
 from marl_envs_adapters.vmas.stepping import EagerStep, idle_actions, play
-
-TOO_MUCH_CODE = "the scenario reaches more code and globals than can be read in good time"
 
 
 class Plan(NamedTuple):
-    """How partial resets are done ("pool", "masked", "reset_at" or "whole_batch"), and why by no faster method."""
+    """How partial resets are done ("pool", "masked", "reset_at" or "whole_batch"), and why no faster method is used."""
 
     method: str
     reason: str
 
     @property
     def fast(self) -> bool:
-        """Whether starts come from a sandbox, and so hold only as long as the trials that vouched for them do."""
+        """Whether starts come from a sandbox, which is right only until a setting that the trials used changes."""
         return self.method in ("pool", "masked")
 
 
@@ -40,12 +40,12 @@ def _close(a: Tensor, b: Tensor, tolerance: float = 1e-5) -> bool:
     return a.shape == b.shape and torch.allclose(a.double(), b.double(), tolerance, tolerance, equal_nan=True)
 
 
-def why_not_pooled(starts: Starts, slots: dict[Path, Slot], info: ScenarioInfo) -> str | None:
-    """Return what ties `starts` to their own envs or to this moment, going by the tensors that the reset read."""
+def why_not_pooled(starts: Starts, places: Places, info: ScenarioInfo) -> str | None:
+    """Return why `starts` cannot be kept for other envs or for later, judging by the tensors that the reset read."""
     for path in filter(starts.columns.__contains__, starts.read):
         return f"a reset depends on {show(path)} from the episode before"
     for path in starts.read:
-        axis = info.axis(path, slots[path], value := slots[path].get())
+        axis = info.axis(path, places[path], value := places[path].get())
         if axis is not None and (axis == INTERLEAVED or rows_differ(value, axis)):
             return f"a reset reads {show(path)}, which differs between envs"
     return None
@@ -64,81 +64,62 @@ class Probe:
             return Plan("reset_at", "fast_resets=False was passed")
         if self.sim.num_envs == 1:
             return Plan("reset_at", "there is only one env")
-        if not self.info.read_all_code:
-            return Plan("reset_at", TOO_MUCH_CODE)
         for source in self.info.iterators():
             return Plan("reset_at", f"the scenario uses up items of {show(source)}, which a trial could not put back")
         if (path := self.info.unwatchable()) is not None:
             return Plan("reset_at", f"a reset can read {show(path)}, a library's object in which we cannot see changes")
         self.info.prepare()
-        with self.info.trial_stream(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            try:
-                with self.info.sandbox():
-                    return self._plan(thorough)
-            except NotVectorisable as reason:
-                return Plan("reset_at", str(reason))
-            except ResetAtFailed as failure:
-                if isinstance(failure.__cause__, NotVectorisable):
-                    return Plan("reset_at", str(failure.__cause__))
-                return Plan("reset_at" if self._resets_alone() else "whole_batch", str(failure))
-            except Exception as error:  # the scenario's own resets will raise it again if the fault is real
-                return Plan("reset_at", f"a trial of its reset raised {error!r}")
-
-    def _resets_alone(self) -> bool:
-        """Return whether the reset of one env works when nothing watches it."""
         try:
-            with self.info.sandbox() as box:
-                box.stop_watching()
-                private.reset(self.sim, 0)
-        except Exception:
-            return False
-        return True
+            with self.info.trial(), warnings.catch_warnings(action="ignore"):
+                return self._plan(thorough)
+        except NotVectorisable as reason:
+            return Plan("reset_at", str(reason))
+        except ResetAtFailed as failure:
+            if isinstance(failure.__cause__, NotVectorisable):
+                return Plan("reset_at", str(failure.__cause__))
+            with self.info.trial():  # The reset of one env may have failed only because it was being watched.
+                return Plan("reset_at" if private.reset_first_env(self.sim) else "whole_batch", str(failure))
+        except Exception as error:  # If the fault is real, the scenario's own reset will raise it again.
+            return Plan("reset_at", f"a trial of its reset raised {error!r}")
 
     def _plan(self, thorough: bool) -> Plan:
         last = self.sim.num_envs - 1
         if thorough:
             self._push()
-        for path, slot in self.info.find_for_reset().items():
-            value = slot.get()
-            if not isinstance(value, Tensor) and self.info.axis(path, slot, value) is not None:
+        for path, place in self.info.find_for_reset().items():
+            value = place.get()
+            if not isinstance(value, Tensor) and self.info.axis(path, place, value) is not None:
                 raise NotVectorisable(f"a reset uses {show(path)}, which keeps per-env state outside tensors")
         starts = self._compare([last, 0] if thorough else [last], follow=thorough)
-        with self.info.sandbox() as box:
+        with self.info.sandbox(watch=True) as box:
             private.reset(self.sim, last)
             self._require_no_other_reads(box, starts)
-        # What a reset keeps of the episode before shows only if that episode left something to keep.
-        for direction in (1, -1):
+        # What a reset keeps of the last episode shows only if that episode left something to keep.
+        pasts: list[tuple[int, Tensor | None]] = [(1, None), (-1, None)]
+        places = self.info.find()
+        if any(self.info.axis(path, places[path], places[path].get()) is not None for path in starts.read):
+            # Whether one env's past gets into another's start shows only if their pasts differ.
+            chosen = torch.arange(self.sim.num_envs) == last // 2
+            pasts += [(1, chosen), (1, ~chosen)]
+        for direction, rows_to_shift in pasts:
             with self.info.sandbox():
-                self._shift(direction)
+                self._shift(direction, rows_to_shift)
                 self._compare([last // 2], follow=False)
-        slots = self.info.find()
-        per_env = any(self.info.axis(path, slots[path], slots[path].get()) is not None for path in starts.read)
-        # Whether one env's past gets into another's start shows only if their pasts differ.
-        chosen = torch.arange(self.sim.num_envs) == last // 2
-        for rows_to_shift in (chosen, ~chosen) if per_env else ():
-            with self.info.sandbox():
-                self._shift(1, rows_to_shift)
-                self._compare([last // 2], follow=False)
-        with self.info.sandbox() as box:
-            everyone = torch.arange(self.sim.num_envs)
-            write(starts.columns, box.slots, everyone, everyone)
-            box.stop_watching()
+        with self._started(starts):
             uniform = only_picks_rows(self.sim)
-        for direction in () if uniform else (0, 1):
+        if not uniform:
+            self._compare_every_env()
             with self.info.sandbox():
-                if direction:
-                    self._shift(direction)
+                self._shift(1)
                 self._compare_every_env()
-        with self.info.sandbox() as box:
-            box.stop_watching()
-            with profiled(external := ExternalReads()):
-                private.reset(self.sim)
-                observe(self.step, self.info)
+        with self.info.sandbox(), profiled(external := ExternalReads()):
+            private.reset(self.sim)
+            observe(self.step, self.info)
         if external.call:
             raise NotVectorisable(f"a reset reads {external.call}, in which we cannot see changes")
         if self.sim.grad_enabled:
             return Plan("masked", "starts made ahead of time would not carry gradients")
-        if (reason := why_not_pooled(starts, slots, self.info)) is not None:
+        if (reason := why_not_pooled(starts, places, self.info)) is not None:
             return Plan("masked", reason)
         if self._uneven:
             return Plan("masked", "a reset compares or rounds values that depend on which env it is")
@@ -148,29 +129,33 @@ class Probe:
                 return Plan("masked", f"the start of {name} depends on which env it is")
         return Plan("pool", "starts depend neither on the env nor on its past")
 
+    @contextlib.contextmanager
+    def _started(self, starts: Starts, index: int | None = None) -> Iterator[None]:
+        """Enter a sandbox in which env `index`, or every env, has taken its own row of `starts`."""
+        rows = torch.arange(self.sim.num_envs) if index is None else torch.tensor([index])
+        with self.info.sandbox() as box:
+            write(starts.columns, box.places, rows, rows)
+            yield
+
     def _require_no_other_reads(self, box: Sandbox, starts: Starts) -> None:
         alone = box.consulted() - set(starts.read)
         for path in filter(alone.__contains__, box.originals):
-            if self.info.axis(path, box.slots[path], box.originals[path]) is not None:
+            if self.info.axis(path, box.places[path], box.originals[path]) is not None:
                 raise NotVectorisable(f"a reset of one env reads {show(path)}, and a reset of all does not")
 
     def _compare_every_env(self) -> None:
         """Raise unless both ways give the same start to each env. This takes as long as one `reset_at` for each."""
         with self._draws() as drawn:
-            starts = draw(self.step, self.info, drawn.observing).starts
-        with self.info.sandbox() as box:
+            starts, _ = draw(self.step, self.info, drawn.observing)
+        with self.info.sandbox(watch=True) as box:
             for index in range(self.sim.num_envs):
-                with self._draws(drawn.draws[: drawn.in_reset]), Mixing(None) as alone:
+                with self._draws(drawn.draws[: drawn.in_reset]), Mixing(None):
                     private.reset(self.sim, index)
-                if alone.doubt:
-                    raise NotVectorisable(alone.doubt)
             self._require_no_other_reads(box, starts)
             with self._draws(drawn.draws[drawn.in_reset :]):
                 observe(self.step, self.info)
             theirs = self._rows(None)
-        with self.info.sandbox() as box:
-            everyone = torch.arange(self.sim.num_envs)
-            write(starts.columns, box.slots, everyone, everyone)
+        with self._started(starts):
             self._agree(self._rows(None), theirs)
 
     def _push(self) -> list[Tensor]:
@@ -183,11 +168,12 @@ class Probe:
         return [*played.rewards, *observations, played.done, *played.agents_done]
 
     def _shift(self, direction: int, rows: Tensor | None = None) -> None:
-        slots = self.info.find()
+        """Make up a past, by moving all per-env state far up or down, in every env or only in `rows`."""
+        places = self.info.find()
         done: set[int] = set()
-        for path, tensor in tensors(slots).items():
+        for path, tensor in tensors(places).items():
             fixed = 0 in tensor.stride() or isinstance(tensor, torch.nn.Parameter)
-            axis = self.info.axis(path, slots[path], tensor)
+            axis = self.info.axis(path, places[path], tensor)
             if not fixed and axis is not None and id(tensor) not in done:
                 done.add(id(tensor))
                 moved = shifted(tensor, direction)
@@ -196,28 +182,20 @@ class Probe:
                 tensor.copy_(moved)
 
     def _draws(self, script: list[Draw] | None = None) -> ReplayedDraws:
-        return ReplayedDraws(self.sim.num_envs, torch.device(self.sim.device), self.info.is_telling(), script)
+        return ReplayedDraws(self.sim.num_envs, torch.device(self.sim.device), self.info.has_distinct_size(), script)
 
     def _compare(self, indices: list[int], follow: bool) -> Starts:
-        """Raise unless both ways give each of `indices` the same state and outputs; with `follow`, steps too."""
+        """Raise unless both ways give each of `indices` the same state and outputs; with `follow`, the same steps."""
         with self._draws() as drawn, Mixing(self.sim.num_envs) as whole:
-            starts = draw(self.step, self.info, drawn.observing).starts
-        if whole.doubt:
-            raise NotVectorisable(whole.doubt)
+            starts, _ = draw(self.step, self.info, drawn.observing)
         self._uneven |= whole.uneven
-        for index in map(TestedIndex, indices):
+        for index in indices:
             with self.info.sandbox():
-                with self._draws(drawn.draws), Mixing(None) as alone:
+                with self._draws(drawn.draws), Mixing(None):
                     outputs = reset_exactly(self.step, self.info, [index], "hold")
-                if index.tested:
-                    raise NotVectorisable("a reset branches on env_index")
-                if alone.doubt:
-                    raise NotVectorisable(alone.doubt)
                 theirs = self._rows(index)
                 after = self._play_on() if follow else []
-            with self.info.sandbox() as box:
-                rows = torch.tensor([int(index)])
-                write(starts.columns, box.slots, rows, rows)
+            with self._started(starts, index):
                 self._agree(self._rows(index), theirs)
                 self._agree({k: v[index] for k, v in starts.outputs.items()}, {k: v[index] for k, v in outputs.items()})
                 if follow and not all(_close(a, b, 1e-3) for a, b in zip(self._play_on(), after, strict=True)):
@@ -231,16 +209,16 @@ class Probe:
 
     def _rows(self, index: int | None) -> dict[Any, Any]:
         """Return all that one env's next step can read: its rows (with None, all rows) and what the envs share."""
-        slots = self.info.find()
-        state: dict[Any, Any] = summarise(self.sim, slots)
-        for path, tensor in tensors(slots).items():
-            axis = self.info.axis(path, slots[path], tensor)
+        places = self.info.find()
+        state: dict[Any, Any] = record(places, with_tensors=False).summary()
+        for path, tensor in tensors(places).items():
+            axis = self.info.axis(path, places[path], tensor)
             whole = index is None or axis in (None, INTERLEAVED)
             state[path] = (tensor if whole else tensor.select(axis or 0, index or 0)).clone()
         return {path: value for path, value in state.items() if path not in self.info.scratch}
 
     def _agree(self, ours: Mapping[Any, Any], theirs: Mapping[Any, Any]) -> None:
-        for path in {**ours, **theirs}:
+        for path in differences(ours, theirs):
             a, b = ours.get(path), theirs.get(path)
-            if not (_close(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else type(a) is type(b) and a == b):
+            if not (isinstance(a, Tensor) and isinstance(b, Tensor) and _close(a, b)):
                 raise NotVectorisable(f"a reset of one env and a reset of all treat {show(path)} differently")

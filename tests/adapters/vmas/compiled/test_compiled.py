@@ -15,10 +15,10 @@ import vmas
 from vmas.simulator.core import World
 
 import marl_envs as me
+from benchmarks.vmas_precheck import without_precheck
 from marl_envs.tracing import kernels
 from marl_envs_adapters import VmasEnv
 from marl_envs_adapters.vmas.compiled import CompiledStep
-from marl_envs_adapters.vmas.engine import without_precheck
 from tests.adapters.vmas.compiled.scenarios import Chase, chase
 from tests.adapters.vmas.compiled.twins import TracedStep, Twins
 

@@ -5,11 +5,11 @@ import importlib
 
 import torch
 
+from benchmarks.vmas_precheck import without_precheck
+from marl_envs.objects.places import is_plain, show
 from marl_envs.tracing import kernels
-from marl_envs.tracing.paths import show
 from marl_envs_adapters.vmas import private, state, stepping
 from marl_envs_adapters.vmas.compiled import CompiledStep
-from marl_envs_adapters.vmas.engine import without_precheck
 from marl_envs_adapters.vmas.layout import ScenarioLayout
 from marl_envs_adapters.vmas.scenario_rng import ScenarioRng
 
@@ -87,7 +87,7 @@ class Twins:
                     loose = {"atol": 100 * self.tolerance} if path[1] in ("forces_dict", "torques_dict") else {}
                     torch.testing.assert_close(have, want, rtol=self.tolerance, **close | loose, msg=name)
                     have.detach().copy_(want)  # rounding is not left to grow
-            elif state.is_plain(want):
+            elif is_plain(want):
                 assert have == want, show(path)
 
     def reset(self, index=None):
