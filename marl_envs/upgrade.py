@@ -23,6 +23,10 @@ _ADDED_KEYS: list[tuple[set[str], State]] = [
     ({"own", "ledger", "generators"}, {"steps": 0}),
     ({"policy", "policy_version", "player"}, {"nodes": {}}),
     ({"weights", "generators", "pools"}, {"values": {}, "may_lack_parts": False}),
+    # These three are a VMAS env, its simulator and its partial resets.
+    ({"simulator", "stream", "resets", "stepped_aside"}, {"rewound": False}),
+    ({"objects", "memory", "outside"}, {"on_cpu": True}),
+    ({"plans", "read", "change", "flags", "pool"}, {"lent": False}),
     # The first release searched a policy less deeply.
     ({"weights", "generators"}, {"arrays": {}, "pools": {}, "values": {}, "may_lack_parts": True}),
 ]

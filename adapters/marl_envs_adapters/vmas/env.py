@@ -312,7 +312,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         self._in_own_modes(saving.load, self._scenario_info, state["simulator"])
         self._stream.load_state_dict(state["stream"])
         self._in_own_modes(self._resets.load_state_dict, state["resets"])
-        self._rehearsed, self._rewound = False, state.get("rewound", False)
+        self._rehearsed, self._rewound = False, state["rewound"]
         if self.compiled and state["stepped_aside"]:
             self._compiled.reason = state["stepped_aside"]
 

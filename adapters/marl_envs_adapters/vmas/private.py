@@ -33,10 +33,6 @@ def _bare(cls: type, name: str) -> Callable[..., Any]:
     return inspect.unwrap(getattr(cls, name))
 
 
-def _nothing(**_: object) -> None:
-    return None
-
-
 @contextlib.contextmanager
 def overridden(owner: Any, name: str, method: Callable[..., Any] | None) -> Iterator[None]:
     """Give the env's own simulator or scenario object another method for a while. None leaves the method as it is."""
@@ -107,7 +103,7 @@ def advance(sim: Sim, actions: list[Tensor], eliminated: Mapping[str, Tensor] | 
             agent.action.c = agent.action.c.masked_fill(out, 0)
 
     zeroing = set_action if eliminated else None
-    with overridden(sim, "_get_from_scenario", _nothing), overridden(sim, "_set_action", zeroing):
+    with overridden(sim, "_get_from_scenario", lambda **_: None), overridden(sim, "_set_action", zeroing):
         _bare(type(sim), "step")(sim, actions)
 
 

@@ -151,7 +151,8 @@ class Sandbox:
         written |= now.keys() - self.originals.keys()
         _touch([now[path] for path in written])  # Moving a tensor to another place counts as reading it.
         self.read = self.touched() | (self.originals.keys() - self._copies.keys())
-        self._stop_watching()
+        for tensor in self._copies.values():
+            tensor.__class__ = Tensor
         self.in_place = set[Path]()
         for path, tensor in self._copies.items():
             if now.get(path) is tensor:
@@ -159,10 +160,6 @@ class Sandbox:
                 if "overwritten" in vars(tensor) or (may_differ and not equal(tensor, self.originals[path])):
                     self.in_place.add(path)
         self.written = written | self.in_place
-
-    def _stop_watching(self) -> None:
-        for tensor in self._copies.values():
-            tensor.__class__ = Tensor
 
     def __exit__(self, *_: object) -> None:
         untouched = self._before.untouched()  # This cannot see the attributes of a global that the walk passed over.

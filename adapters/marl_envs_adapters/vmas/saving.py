@@ -280,6 +280,6 @@ def load(info: ScenarioInfo, state: dict[str, Any]) -> None:
             f"The scenario uses {differing[0]}, a module global or class attribute, whose value is not what it was "
             "when this state was saved. Set it back before loading, or keep it on the scenario object."
         )
-    decoder = _Decoder(info, state["memory"], state.get("on_cpu", True))
+    decoder = _Decoder(info, state["memory"], state["on_cpu"])
     for name, members in state["objects"].items():
         decoder.fill(tops[name], members, (name,))

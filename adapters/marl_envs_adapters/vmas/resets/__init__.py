@@ -43,6 +43,7 @@ class Resets:
         self._pool: Pool | None = None
         self._change_seen: Path | None = None
         self._changed_last_time = False  # Whether the last partial reset found changed settings.
+        self._has_reset_exactly = False
         self._untried = False  # Whether settings have changed since the last trials.
         self._handed_out_valid = False  # Whether nothing has changed since the last `pooled_starts`.
 
@@ -68,18 +69,24 @@ class Resets:
         plan = self._review(len(targets))
         if plan.method == "pool" and self._pool is not None and self._pool.used + len(targets) <= self._pool.size:
             return self._pool.take(targets)
+        if plan.fast and (drawn := self._draw(1)):
+            if self.plan.method == "pool":
+                self._pool = Pool(drawn[0], self._state, self._info.stepped)
+                return self._pool.take(targets)
+            write(drawn[0].columns, self._state, torch.from_numpy(targets), torch.from_numpy(targets))
+            return drawn[0].outputs
         stream = self._step.stream
-        if plan.fast:
-            with stream.installed():
-                if drawn := self._draw(1):
-                    return self._take_from(drawn[0], targets)
-        position = stream.state_dict() if shared_redraws not in ("hold", "apply") else {}
+        # Reading the stream takes a tenth of a reset's time. A shared redraw nearly always shows in the first reset.
+        position = None if self._has_reset_exactly else stream.state_dict()
         try:
             with stream.installed():
-                return self._reset_exactly(targets.tolist(), shared_redraws)
+                outputs = self._reset_exactly(targets.tolist(), shared_redraws)
         except SharedRedraw:
-            stream.load_state_dict(position)
+            if position is not None:
+                stream.load_state_dict(position)
             raise
+        self._has_reset_exactly = True
+        return outputs
 
     def _reset_exactly(self, indices: list[int], shared_redraws: str | None) -> dict[Key, Tensor]:
         try:
@@ -93,24 +100,18 @@ class Resets:
 
     def _draw(self, batches: int) -> list[Starts]:
         """Draw starts for the whole batch that many times. Switch to a slower method if a reset shows the need."""
+        step, info = self._step, self._info
         try:
-            with torch.set_grad_enabled(self._step.sim.grad_enabled and torch.is_grad_enabled()):
-                starts, self._state = draw(self._step, self._info)
-            if self.plan.method == "pool" and (why := why_not_pooled(starts, self._state, self._info)) is not None:
-                self._adopt(Plan("masked", why))
-            pooled = self.plan.method == "pool"
-            self._watch([path for path in starts.read if pooled or not self._per_env(path, self._state)])
-            return [starts, *(draw_more(self._step, self._info, starts, batches - 1) if pooled and batches > 1 else ())]
+            with step.stream.installed(), torch.set_grad_enabled(step.sim.grad_enabled and torch.is_grad_enabled()):
+                starts, self._state = draw(step, info)
+                if self.plan.method == "pool" and (why := why_not_pooled(starts, self._state, info)) is not None:
+                    self._adopt(Plan("masked", why))
+                pooled = self.plan.method == "pool"
+                self._watch([path for path in starts.read if pooled or not self._per_env(path, self._state)])
+                return [starts, *(draw_more(step, info, starts, batches - 1) if pooled and batches > 1 else ())]
         except NotVectorisable as reason:
             self._adopt(Plan("reset_at", str(reason)))
             return []
-
-    def _take_from(self, starts: Starts, targets: np.ndarray) -> dict[Key, Tensor]:
-        if self.plan.method == "pool":
-            self._pool = Pool(starts, self._state, self._info.stepped)
-            return self._pool.take(targets)
-        write(starts.columns, self._state, torch.from_numpy(targets), torch.from_numpy(targets))
-        return starts.outputs
 
     def pooled_starts_hold(self) -> bool:
         """Return whether the last `pooled_starts` are still what a reset could give."""
@@ -120,8 +121,7 @@ class Resets:
         """Return the starts of that many resets of the whole batch if any env can take any of them, and else none."""
         if self._review(_TRIAL_COST + 1).method != "pool":
             return []
-        with self._step.stream.installed():
-            drawn = self._draw(batches)
+        drawn = self._draw(batches)
         self._handed_out_valid = self.plan.method == "pool"
         return drawn if self._handed_out_valid else []
 
@@ -213,7 +213,7 @@ class Resets:
             return
         self._plan, self._first_plan = (plan and Plan(*plan) for plan in state["plans"])
         self._change_seen, (self._changed_last_time, self._untried) = state["change"], state["flags"]
-        self._handed_out_valid = state.get("lent", False)
+        self._handed_out_valid = state["lent"]
         self._info.read_code()
         self._state, self._settings, self._pool = self._info.find(), self._plan and self._record_settings(), None
         self._watch(state["read"])
