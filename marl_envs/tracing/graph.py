@@ -55,10 +55,13 @@ class Stored(NamedTuple):
     node: Node
     order: tuple[int, ...]
     shape: Shape
+    padding: int = 0
+    """How many unused elements follow the batch on the node's last axis."""
 
     def plain(self, tensor: Tensor) -> Tensor:
         """View `tensor`, which is `[..., *node.shape]`, as `[..., *shape]`."""
         lead = tensor.shape[: tensor.ndim - len(self.node.shape)]
+        tensor = tensor[..., : -self.padding] if self.padding else tensor
         axes = [*range(len(lead)), *(len(lead) + self.order.index(dim) for dim in sorted(self.order))]
         return tensor.view((*lead, *(self.shape[dim] for dim in self.order))).permute(axes).view((*lead, *self.shape))
 
@@ -109,8 +112,8 @@ def _decided(op: Any, args: Sequence[Any], dtype: torch.dtype) -> Value | None:
 class Graph:
     """Builds nodes. Those of one `stage` share work with each other only, so that a repeated stage comes out equal."""
 
-    def __init__(self, batch: int) -> None:
-        self.batch = batch
+    def __init__(self, batch: int, on_cpu: bool) -> None:
+        self.batch, self.on_cpu = batch, on_cpu
         self.stage = self.stage_start = 0
         self.nodes: list[Node] = []
         self._known: dict[Any, Node] = {}
@@ -176,19 +179,29 @@ class Graph:
         dims = range(len(value.shape))
         return self._arrange(value, dims, fill=dims)
 
-    def stored(self, value: Value, order: Sequence[int] | None = None) -> Stored:
-        """Return `value` with its axes in `order`; by default with the batch last, which spares turning it round."""
-        if order is None:
-            order = self._order(value.shape, [], also=range(len(value.shape)))
-        return Stored(self._arrange(value, order, fill=order), tuple(order), value.shape)
+    def _padding(self, node: Node) -> int:
+        """Return a cache line's worth of elements, if a wide tensor's rows would otherwise compete for cache sets."""
+        wide = node.shape[-1:] == (self.batch,) and math.prod(node.shape[:-1]) >= 16
+        return 64 // node.dtype.itemsize if self.on_cpu and wide and self.batch % 256 == 0 else 0
+
+    def stored(self, value: Value, like: Stored | None = None) -> Stored:
+        """Return `value` laid out as `like` is, or else with the batch last, which spares turning it round."""
+        order = like.order if like else self._order(value.shape, [], also=range(len(value.shape)))
+        node = self._arrange(value, order, fill=order)
+        if padding := like.padding if like else self._padding(node):
+            node = self.add(aten.pad.default, (node, [0, padding]), (*node.shape[:-1], self.batch + padding), node.dtype)
+        return Stored(node, tuple(order), value.shape, padding)
 
     def take_as_stored(self, node: Node, value: Value) -> Stored:
         """Change the graph so that an `input` is given to it already turned round."""
-        if value.node.op is aten.clone.default:
-            node = value.node
-            node.op, node.args = None, ()
+        turned, padding = value.node, 0
+        if turned.op is aten.clone.default and (padding := self._padding(turned)):
+            node = self._new(0, (*turned.shape[:-1], self.batch + padding), turned.dtype)
+            turned.op, turned.args = aten.slice.Tensor, (node, -1, 0, self.batch)
+        elif turned.op is aten.clone.default:
+            node, turned.op, turned.args = turned, None, ()
         order = sorted((axis, dim) for dim, axis in enumerate(value.axes) if axis is not None)
-        return Stored(node, tuple(dim for _, dim in order), value.shape)
+        return Stored(node, tuple(dim for _, dim in order), value.shape, padding)
 
     def _value(self, node: Node, order: Sequence[int], shape: Shape) -> Value:
         return Value(node, tuple(order.index(dim) if dim in order else None for dim in range(len(shape))), shape)

@@ -86,7 +86,7 @@ class Recorder:
     def __init__(
         self, sources: Sequence[Tensor], batch: int, device: torch.device, answers: Mapping[str, bool] | None = None
     ) -> None:
-        self.graph = Graph(batch)
+        self.graph = Graph(batch, device.type == "cpu")
         self.device = device
         self.sources = sources
         # For each source that is used: its node, its buffer, and a copy from before the step.

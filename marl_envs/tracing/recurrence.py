@@ -41,7 +41,7 @@ class Recurrence(WriteBack):
         changed = sorted(self.read.keys() & {*self.replaced, *self.written})
         self.carried = {source: cell for cell, source in enumerate(changed)}
         """The cell of each source that the step both reads and changes."""
-        self.cells = [graph.stored(recorder.read(ends[i]), self.read[i].order) for i in changed]
+        self.cells = [graph.stored(recorder.read(ends[i]), self.read[i]) for i in changed]
         self.cells += [each for each in dict.fromkeys(stored) if each not in self.cells]
         self._cells_of_values = list(map(self.cells.index, stored))
         self.parts = kernels.partition([each.node for each in (*self.cells, *self.row)])

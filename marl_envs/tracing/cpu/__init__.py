@@ -44,12 +44,12 @@ class CpuKernel:
         lowered = Lowering(module, examples, batch)
         outside = {load.array: i for i, load in enumerate((*lowered.inputs, *lowered.outputs))}
         planned = schedule(lowered.steps, outside, batch)
-        self.source = source = Source(planned, [*outside, *planned.whole], batch, lowered.threads)
+        self.source = source = Source(planned, [*outside, *planned.whole, *planned.by_tile], batch, lowered.threads)
         self._library = compiler.load(source.text)
         self._memory = {each: torch.zeros(each.size, dtype=each.dtype, device="cpu") for each in planned.whole}
-        self._scratch = torch.zeros(
-            lowered.threads, source.scratch_size, compiler.LANES, dtype=torch.int32, device="cpu"
-        )
+        lanes = functools.partial(torch.zeros, dtype=torch.int32, device="cpu")
+        self._memory |= {each: lanes(batch + compiler.LANES, size) for each, size in planned.by_tile.items()}
+        self._scratch = lanes(lowered.threads, source.scratch_size, compiler.LANES)
         self._addresses = array("Q", map(Tensor.data_ptr, self._memory.values()))
         self._new_outputs = internals.allocator([(load.layout.shape, load.dtype) for load in lowered.outputs])
         self._calls = [self._native(x) if isinstance(x, str) else self._eager(x, outside) for x in source.calls]

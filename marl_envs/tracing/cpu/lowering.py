@@ -64,13 +64,18 @@ class Lowering:
             computed = isinstance(value, Call) or (isinstance(value, Load) and value.offsets)
             costly = computed and (uses[node] > 1 or len(list(terms(value))) > _MAX_TERMS)
             made[node] = self._stored(value) if costly else value
-        self.outputs = [self._contiguous(made[node]) for node in nodes[-1].args[0]]
+        self.outputs = [allocate(*node.meta["form"]) for node in nodes[-1].args[0]]
+        for output, node in zip(self.outputs, nodes[-1].args[0], strict=True):
+            unpadded = operator.itemgetter(tuple(map(slice, made[node].layout.shape)))
+            self._write(output.viewed(unpadded), made[node])
 
     def _lower(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         op: Any = node.target
         args, kwargs = _plain(args), {name: _plain(value) for name, value in kwargs.items()}
         if op is operator.getitem:
             return args[0][args[1]]
+        if op is aten.pad.default:  # Only an output is padded, by `Graph.stored`, and its padding is never read.
+            return args[0]
         if op in _VIEWS:
             return self._view(op, *args)
         shape, dtype = node.meta["form"]

@@ -1,10 +1,12 @@
-"""Orders steps into passes over the batch, and finds the arrays that never have to leave the first-level cache.
+"""Orders steps into passes over the batch, and decides where each array is kept.
 
 A pass takes one tile of envs, as many as a vector has lanes, through all of its steps before it starts on the next.
-A step that reads across envs has to wait for the pass's end. An array that one pass alone uses, and each env only its
-own part of it, is scratch: it has room for one tile.
+A step that reads across envs has to wait for the end of the pass. If each env touches only its own part of an array,
+the array is kept tile by tile. If one pass alone uses it, it is scratch, which has room for just one tile and so stays
+in the first-level cache.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -25,14 +27,16 @@ class Schedule(NamedTuple):
     """Where each array is in the scratch memory. Places and sizes count vectors of 4-byte lanes."""
     scratch_size: int
     """Matrix products use the memory after this."""
+    by_tile: dict[Array, int]
+    """The arrays that later passes read tile by tile, and the size of one tile of each."""
     whole: list[Array]
-    """The other arrays, but for inputs and outputs."""
+    """The other arrays, except for inputs and outputs."""
 
 
 class _Access(NamedTuple):
     array: Array
     writes: bool
-    own: bool  # each env touches only what is its own
+    own: bool  # Each env touches only its own part of the array.
 
 
 def _is_tiled(step: Step, batch: int) -> bool:
@@ -63,10 +67,13 @@ def _accesses(step: Step, batch: int) -> list[_Access]:
 
 
 def _numbers(accesses: dict[Step, list[_Access]], batch: int) -> dict[Step, int]:
-    """Return each step's pass. One that some later pass waits for is taken as late as it can be, so that what it
-    stores may be scratch. Any other is taken as soon as it can be, while what it reads still is.
+    """Return the number of each step's pass.
+
+    A step that a later pass waits for is taken as late as possible, so that its result can be scratch. Any other step
+    is taken as soon as possible, so that its operands can be.
     """
-    waits: dict[Step, dict[Step, bool]] = {step: {} for step in accesses}  # for whom, and whether for their pass's end
+    # For each step, the steps that it waits for, and whether it has to wait until their pass has ended.
+    waits: dict[Step, dict[Step, bool]] = {step: {} for step in accesses}
     writers: defaultdict[Array, list[tuple[Step, bool]]] = defaultdict(list)
     for step, each in accesses.items():
         for array, writes, own in each:
@@ -90,7 +97,7 @@ def _numbers(accesses: dict[Step, list[_Access]], batch: int) -> dict[Step, int]
 
 
 def schedule(steps: Sequence[Step], outside: Collection[Array], batch: int) -> Schedule:
-    """Put each step into a pass. The arrays `outside` are the caller's."""
+    """Put each step into a pass. The arrays in `outside` are the inputs and outputs."""
     passes: defaultdict[int, Pass] = defaultdict(lambda: Pass([], []))
     accesses = {step: _accesses(step, batch) for step in steps}
     users: defaultdict[Array, set[int | None]] = defaultdict(set)
@@ -101,16 +108,18 @@ def schedule(steps: Sequence[Step], outside: Collection[Array], batch: int) -> S
     local = {array for array, used in users.items() if len(used) == 1 and None not in used and array not in outside}
     ordered = [passes[number] for number in sorted(passes)]
     lives = [[array for array, *_ in accesses[step] if array in local] for each in ordered for step in each.tiled]
-    whole = [array for array in users if array not in local and array not in outside]
-    return Schedule(ordered, *_place(lives, batch), whole)
+    others = [array for array in users if array not in local and array not in outside]
+    by_tile = {array: _vectors(array, batch) for array in others if None not in users[array]}
+    return Schedule(ordered, *_place(lives, batch), by_tile, [array for array in others if array not in by_tile])
+
+
+def _vectors(array: Array, batch: int) -> int:
+    return array.size // batch * (2 if array.dtype.itemsize == 8 else 1)
 
 
 def _place(lives: list[list[Array]], batch: int) -> tuple[dict[Array, int], int]:
-    """Give each array a place, which one of the same size takes over after the last step that names it."""
-
-    def size(array: Array) -> int:
-        return array.size // batch * (2 if array.dtype.itemsize == 8 else 1)
-
+    """Give each array a place in the scratch memory. After its last use, an array of the same size reuses the place."""
+    size = functools.partial(_vectors, batch=batch)
     last = {array: time for time, arrays in enumerate(lives) for array in arrays}
     places, free, end = dict[Array, int](), defaultdict[int, list[int]](list), 0
     for time, arrays in enumerate(lives):

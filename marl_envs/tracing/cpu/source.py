@@ -41,6 +41,7 @@ class Source:
         self.scratch_size = schedule.scratch_size + max(strips, default=0)
         self._schedule, self._batch, self._threads = schedule, batch, threads
         self._numbers = {array: number for number, array in enumerate(arrays)}
+        self._vectors = {*schedule.scratch, *schedule.by_tile}
         self._functions: list[str] = []
         statements: list[str] = []
         for before, tiled in schedule.passes:
@@ -117,7 +118,7 @@ class Source:
         if not (isinstance(value, Load) and value.offsets and value.dtype == torch.float32 and length == self._batch):
             return None
         rows = value.layout.stride() == (1, 0) and value.offsets.layout.stride(0) == 0 and sizes[0] >= LANES
-        if not rows or step.reduction or value.array in self._schedule.scratch:
+        if not rows or step.reduction or value.array in self._vectors:
             return None
         body, offsets = self._evaluate(value.offsets)
         return (
@@ -171,8 +172,8 @@ class Source:
                 code = term.code.format(*map(name, term.operands))
             elif term.offsets:
                 code = self._through_index(term, term.offsets, name(term.offsets))
-            elif term.array in self._schedule.scratch:
-                code = self._in_scratch(term)
+            elif term.array in self._vectors:
+                code = self._vector(term)
             elif _is_alternate(term):
                 code = f"load_alternate({self._start(term)}{_indexed(term, 1)} + tile.lane * 2)"
             else:
@@ -185,19 +186,19 @@ class Source:
     def _through_index(self, load: Load, offsets: Load, name: str) -> str:
         """Return a read through an index. If every env has the same index, that is a plain load of one vector."""
         shared = offsets.layout.stride(-1) == 0
-        if load.array not in self._schedule.scratch:
+        if load.array not in self._vectors:
             if shared:
                 return f"load{self._suffix(load)}{self._in_memory(load)} + {name}[0] * {load.step})"
             return f"gather{self._in_memory(load)}, {name} * {load.step})"
-        first, step, lanes = f"&{self._in_scratch(load)}", load.step // self._batch, min(self._batch, LANES)
+        first, step, lanes = f"&{self._vector(load)}", load.step // self._batch, min(self._batch, LANES)
         if shared:
             return f"({first})[{name}[0] * {step}]"
         element = "int32_t" if load.dtype.itemsize < 4 else TYPES[load.dtype].element
         return f"gather<{lanes}, 1>(({element}*){first}, {name} * {step * LANES})"
 
     def _store(self, target: Load, value: str) -> str:
-        if target.array in self._schedule.scratch:
-            return f"{self._in_scratch(target)} = {value};"
+        if target.array in self._vectors:
+            return f"{self._vector(target)} = {value};"
         return f"store{self._suffix(target)}{self._in_memory(target)}, {value});"
 
     def _start(self, load: Load) -> str:
@@ -213,8 +214,12 @@ class Source:
         address = f"{self._start(load)}{_indexed(load, 1)} + tile.lane * {stride}"
         return f"<{min(length, LANES)}, {stride * (length > 1)}>({address}"
 
-    def _in_scratch(self, load: Load) -> str:
-        start = f"({TYPES[load.dtype].vector}*)(scratch + {self._schedule.scratch[load.array]})"
+    def _vector(self, load: Load) -> str:
+        if (size := self._schedule.by_tile.get(load.array)) is not None:
+            place = f"(f32*)arrays[{self._numbers[load.array]}] + TILES(tile.lane) * {size}"
+        else:
+            place = f"scratch + {self._schedule.scratch[load.array]}"
+        start = f"({TYPES[load.dtype].vector}*)({place})"
         return f"({start})[{load.layout.storage_offset() // self._batch}{_indexed(load, self._batch)}]"
 
 
