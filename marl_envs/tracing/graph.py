@@ -189,12 +189,18 @@ class Graph:
         order = like.order if like else self._order(value.shape, [], also=range(len(value.shape)))
         node = self._arrange(value, order, fill=order)
         if padding := like.padding if like else self._padding(node):
-            node = self.add(aten.pad.default, (node, [0, padding]), (*node.shape[:-1], self.batch + padding), node.dtype)
+            node = self.add(
+                aten.pad.default, (node, [0, padding]), (*node.shape[:-1], self.batch + padding), node.dtype
+            )
         return Stored(node, tuple(order), value.shape, padding)
 
-    def take_as_stored(self, node: Node, value: Value) -> Stored:
-        """Change the graph so that an `input` is given to it already turned round."""
+    def take_as_stored(self, node: Node, value: Value, turn: bool) -> Stored:
+        """Change the graph so that an `input` is not copied. With `turn`, it is given with the batch last."""
         turned, padding = value.node, 0
+        if not turn:
+            if turned.op is aten.clone.default:
+                turned.op, turned.args = aten.expand.default, (*turned.args, list(turned.shape))
+            return Stored(node, tuple(range(len(value.shape))), value.shape)
         if turned.op is aten.clone.default and (padding := self._padding(turned)):
             node = self._new(0, (*turned.shape[:-1], self.batch + padding), turned.dtype)
             turned.op, turned.args = aten.slice.Tensor, (node, -1, 0, self.batch)

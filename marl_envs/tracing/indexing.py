@@ -10,6 +10,7 @@ from torch import Tensor
 
 from marl_envs.tracing import internals
 from marl_envs.tracing.axes import positions
+from marl_envs.tracing.edits import Edits
 from marl_envs.tracing.graph import Value
 
 # A write compares each of its indices with every position, so torch is faster when there are many of both.
@@ -17,6 +18,10 @@ _FEW_WRITES, _MAX_WRITES, _MAX_COMPARISONS = 8, 64, 2**15
 _MIN_ROWS = 8  # A shorter index may equal 0, 1, 2, ... by chance.
 
 Indices = Sequence[Tensor | None]
+
+
+def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return torch.where(mask, value.to(x) if isinstance(value, Tensor) else x.new_full((), value), x)
 
 
 class Indexing:
@@ -27,9 +32,12 @@ class Indexing:
         require: makes the graph valid only for steps on which a mask is all True.
     """
 
-    def __init__(self, read: Callable[[Tensor], Value], require: Callable[[Tensor], None]) -> None:
-        self._read, self._require = read, require
+    def __init__(self, edits: Edits, read: Callable[[Tensor], Value], require: Callable[[Tensor], None]) -> None:
+        self._edits, self._read, self._require = edits, read, require
         self.operators: dict[str, Callable[..., Tensor | None]] = {
+            "where": edits.where,
+            "masked_fill": _masked_fill,
+            "gather": edits.gather,
             "index": self._index,
             "index_put": self._index_put,
             "scatter": functools.partial(self._scatter, False),
@@ -106,6 +114,8 @@ class Indexing:
         count = places.shape[1]
         if count > _MAX_WRITES or (count > _FEW_WRITES and count * math.prod(rows.shape[1:]) > _MAX_COMPARISONS):
             return None
+        new = rows
         for place, value in zip(places.split(1, 1), values.split(1, 1), strict=True):
-            rows = torch.where(place == positions(rows, 1), rows + value if add else value, rows)
-        return rows
+            new = torch.where(place == positions(rows, 1), new + value if add else value, new)
+        self._edits.note_write(new, rows, places, values, add)
+        return new

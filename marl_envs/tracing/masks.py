@@ -88,7 +88,7 @@ class Masks:
             self._recorder.refuse(NotCompilable(_SIZE, selection.line))
 
     def _simpler(self, tensor: Tensor, key: Any, *value: Any) -> tuple[Tensor, tuple[Any, ...]] | None:
-        """Return the same indexing without one of its integers in a tensor, or with indices for a fixed mask."""
+        """Return a tensor and a key that index the same elements in a way that is easier to record, if there is one."""
         recorder, parts = self._recorder, _parts(key)
         for place, part in enumerate(parts):
             if not isinstance(part, Tensor) or self._find(part):
@@ -106,6 +106,13 @@ class Masks:
                 fits = part.shape == tensor.shape[dim : dim + part.ndim]
                 if fits and (indices := recorder.guarded(self._fixed_indices, part, dim)):
                     return tensor, (*before, *indices, *after)
+        # torch takes a view for the 0 in `grid[rows, 0, x, y]`, and a write to a view would copy the whole of the grid.
+        kinds = [type(part) is int or (isinstance(part, Tensor) and part.ndim and not _is_mask(part)) for part in parts]
+        mixed = all(kinds) and int in map(type, parts) and isinstance(parts[0], Tensor)
+        if mixed and recorder.edits.is_large(tensor.shape):
+            return tensor, tuple(
+                torch.tensor([part], device=tensor.device) if type(part) is int else part for part in parts
+            )
         return None
 
     def _record_entry(self, entry: Tensor, tensor: Tensor, dim: int, index: Tensor) -> None:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from marl_envs.tracing import internals, views
 from marl_envs.tracing.axes import ALONG_AN_AXIS
+from marl_envs.tracing.edits import Edits
 from marl_envs.tracing.graph import Graph, Node, Value, aten, leaves, swap
 from marl_envs.tracing.indexing import Indexing
 from marl_envs.tracing.internals import Traits
@@ -104,8 +105,8 @@ class Recorder:
         self._forced, self._visits = answers or {}, Counter[str]()
         self._numbers = {id(tensor): number for number, tensor in enumerate(sources)}
         self._views: dict[int, tuple[weakref.ref[Tensor], View]] = {}
-        self.indexing = Indexing(self.read, self.require)
-        self._decompositions = ALONG_AN_AXIS | self.indexing.operators
+        self.edits = Edits(self.graph, self.read)
+        self._decompositions = ALONG_AN_AXIS | Indexing(self.edits, self.read, self.require).operators
 
     def refuse(self, refusal: NotCompilable) -> None:
         self.refusal = self.refusal or refusal
@@ -201,7 +202,7 @@ class Recorder:
         """Record simpler operators in place of this one, if there are any, and return their results."""
         function = self._decompositions.get(traits.name.removesuffix("_"))
         tensors = list(leaves(args, Tensor)) if function and not any(True for _ in leaves(kwargs, Tensor)) else []
-        if not (function and tensors and args[0].ndim and all(map(Tensor.numel, tensors))):
+        if not (function and tensors and (args[0].ndim or traits.pointwise) and all(map(Tensor.numel, tensors))):
             return []
         with torch.no_grad(), internals.Intercept(self.run, nested=True):
             return [] if all(map(self.is_constant, tensors)) else list(leaves([function(*args, **kwargs)], Tensor))
@@ -329,9 +330,6 @@ class Recorder:
             if name == "stack":
                 values = [graph.reshape(value, (*shape[:dim], 1, *shape[dim + 1 :])) for value in values]
             return [graph.cat(values, dim)]
-        if name == "masked_fill":
-            fill = args[2] if isinstance(args[2], Value) else graph.constant(torch.tensor(args[2], dtype=dtype))
-            return [graph.pointwise(aten.where.self, (args[1], graph.cast(fill, dtype), args[0]), shape, dtype)]
         if traits.pointwise and len(results) == 1 and not any(True for _ in leaves(kwargs, Value)):
             if in_place:  # the real result has been cast to its target's dtype already
                 tiny = swap(args, Value, lambda value: torch.ones([1] * len(value.shape), dtype=value.node.dtype))

@@ -46,7 +46,6 @@ class Repeater:
             for size in (state.size, state.size, row.size, (self.max_steps, row.size))
         )
         self._cells = state.views(self._state)
-        self.cells = list(map(Stored.plain, recurrence.cells, self._cells))
         self._columns = list(map(Stored.plain, recurrence.row, row.views(self._rows)))
         self._outputs = [*state.views(self._next), *row.views(self._row)]
         self._missed, self._pause = row.views(self._row)[:2]
@@ -57,6 +56,9 @@ class Repeater:
         self._kernel = kernel = library.link(recurrence.parts)
         given = drawn | {stored.node: self._room(source, stored.node) for source, stored in recurrence.read.items()}
         self._inputs = [given[node] for node in kernel.inputs]
+        self._edited = {source: given[recurrence.read[source].node] for source in recurrence.edits}
+        self._cells_after = [list(map(Stored.plain, recurrence.cells, x)) for x in (self._outputs, self._cells)]
+        self.cells = [*self._cells_after[1], *self._edited.values()]
         self._loaded = [(source, stored.plain(given[stored.node])) for source, stored in recurrence.read.items()]
         self._calls = kernel.bind(self._inputs, self._outputs)
         self._bound: list[list[Callable[[], None]]] = []
@@ -122,6 +124,8 @@ class Repeater:
             except (RuntimeError, IndexError):  # The eager step raises the usual error, as for a division by zero.
                 missed = True
             paused = not missed and bool(rows[done, ALIGNMENT])
+            for source, tensor in () if missed else self._edited.items():
+                self.recurrence.edited(source, tensor, self._cells_after[done % 2])
             done += not missed
         if done % 2:
             self._state.copy_(self._next)

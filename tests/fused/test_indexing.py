@@ -1,8 +1,11 @@
 """Ordinary ways to index compile, and give the plain collector's batches."""
 
+import math
+
 import pytest
 import torch
 
+from marl_envs.tracing import kernels
 from tests.fused.parts import Actor, Twins, Walkers
 from tests.learn import test_updates
 
@@ -109,3 +112,101 @@ def test_illegal_actions_are_masked_in_an_update():
     twins = test_updates.Twins(extra=extra)
     twins.train()
     assert twins.update.compiled, twins.update.compile_reason
+
+
+class Marking(Walkers):
+    """Each agent marks its cell of a large map, and is paid for what it sees there and next door."""
+
+    def __init__(self, write, clear, dtype=torch.float32, envs=9):
+        super().__init__(batch_size=(envs,))
+        self.write, self.clear, self.rows = write, clear, torch.arange(envs)[:, None]
+        self.map, self.walls = torch.zeros(envs, 12, 13, dtype=dtype), (torch.arange(156).view(12, 13) % 5).to(dtype)
+        self.rare = False
+
+    def cells(self):
+        return (self.place[..., 0] * 4).long() % 12, (self.clock.long() // 3).expand(-1, 3)
+
+    def _reset(self, tensordict):
+        seen = super()._reset(tensordict)
+        self.clear(self, tensordict["_reset"][:, 0])
+        return seen
+
+    def _step(self, tensordict):
+        results, (x, y) = super()._step(tensordict), self.cells()
+        before = self.map[self.rows, x, y]
+        self.write(self, x, y)
+        results["agents", "reward"] = (before + 3.0 * self.map[self.rows, x - 1, y])[..., None]
+        if self.rare and self.clock[0] + self.clock[1] == 7:  # The graph leaves such a step to the eager one.
+            results["agents", "reward"] += 1
+        return results
+
+    def _state_dict(self):
+        return super()._state_dict() | {"map": self.map}
+
+    def _load_state_dict(self, state):
+        super()._load_state_dict(state)
+        self.map = state["map"]
+
+
+def assign(env, x, y):
+    env.map[env.rows, x, y] = 1
+
+
+def count(env, x, y):
+    env.map.view(len(x), -1).scatter_add_(1, x * 13 + y, env.place[..., 0])
+
+
+def replace(env, x, y):
+    env.map = env.map.flatten(1).scatter(1, x * 13 + y, (x + y).to(env.map.dtype)).view_as(env.map)
+
+
+def spread(env, x, y):
+    assign(env, x, y)
+    env.map *= 0.5
+
+
+def erase(env, ended):
+    env.map[ended] = 0
+
+
+def rebuild(env, ended):
+    env.map = torch.where(~ended[:, None, None], env.map, env.walls)
+    env.map[env.rows, 0, env.cells()[0]] += ended[:, None]
+
+
+def refill(env, ended):
+    env.map.masked_fill_(ended[:, None, None], 2)
+    env.map[env.rows, 1, env.cells()[1]] = 7  # It changes every env, but only on steps on which something has ended.
+
+
+MAPS = [
+    (assign, erase, torch.bool),
+    (count, refill, torch.float32),
+    (replace, rebuild, torch.uint8),
+    (spread, erase, torch.float32),
+]
+
+
+def compare_maps(write, clear, dtype, envs, rare=False):
+    twins = Twins(lambda: Marking(write, clear, dtype, envs), steps=11)
+    twins.change(lambda each: setattr(each.env, "rare", rare))
+    for _ in range(3):
+        twins.compare(1)
+        torch.testing.assert_close(twins.fused.env.map, twins.plain.env.map)
+    twins.assert_fused(eager_steps=8 if rare else 1)
+    assert twins.eager_steps > 1 or not rare
+
+
+@pytest.mark.parametrize("rare", [False, True])
+@pytest.mark.parametrize("write, clear, dtype", MAPS)
+def test_a_large_map_is_edited_in_place(write, clear, dtype, rare, monkeypatch):
+    sizes, partition = [], kernels.partition
+    monkeypatch.setattr(kernels, "partition", lambda nodes: sizes.extend(x.shape for x in nodes) or partition(nodes))
+    compare_maps(write, clear, dtype, 9, rare)
+    assert (max(map(math.prod, sizes)) >= 9 * 156) == (write is spread)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write, clear, dtype", MAPS[1:])
+def test_maps_in_generated_code_with_padded_rows(write, clear, dtype, compiler):
+    compare_maps(write, clear, dtype, 256)
