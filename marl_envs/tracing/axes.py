@@ -32,7 +32,7 @@ def _log_softmax(x: Tensor, dim: int, widen: bool) -> Tensor:
     return shifted - shifted.exp().sum(dim, True).log()
 
 
-def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     top = x.amax(dim, True)
     top = top.masked_fill(top.abs() == torch.inf, 0)
     return (x - top).exp().sum(dim, True).log() + top

@@ -210,6 +210,8 @@ class Library:
     def __init__(self, backend: Backend, batch: int, device: torch.device) -> None:
         self._backend, self._batch, self._device = backend, batch, device
         self._built: dict[str, _Built] = {}
+        self.torch_operators: set[str] = set()
+        """The names of the operators that torch runs between pieces of the generated C++."""
 
     def missing(self, parts: Sequence[Part]) -> list[Part]:
         """Return one part of each form that has yet to be compiled."""
@@ -228,6 +230,7 @@ class Library:
             examples += [torch.empty(len(lifted), dtype=torch.float32, device=self._device)] * bool(lifted)
             kernel = self._backend(to_module(part, lifted, self._device), examples, self._batch)
             self._built[part.form] = _Built(kernel, part.numbers, lifted)
+            self.torch_operators |= kernel.torch_operators if isinstance(kernel, CpuKernel) else set()
 
     def link(self, parts: Sequence[Part]) -> "Linked":
         built = [self._built[part.form] for part in parts]

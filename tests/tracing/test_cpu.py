@@ -55,8 +55,7 @@ def check(functions, *inputs, tolerance=1e-5):
     for (name, function), got in zip(functions.items(), outputs, strict=True):
         close = {"atol": tolerance, "rtol": tolerance} if got.is_floating_point() else {}
         torch.testing.assert_close(got, function(*inputs), equal_nan=True, msg=f"{name}: {{}}".format, **close)
-    calls = [call for built in library._built.values() for call in built.kernel.source.calls]
-    return {internals.traits(call.op).name for call in calls if not isinstance(call, str)}
+    return library.torch_operators
 
 
 def pairs(values, dtype):

@@ -1,6 +1,6 @@
 """Compiles a graph for the CPU, as C++ in which each lane of a vector is one env.
 
-A general compiler takes each operator over the whole batch, which for a step's hundreds of small operators is bound by
+A general compiler runs each operator over the whole batch, so a step's hundreds of small operators wait on
 memory. Here a few envs at a time go through the whole step, policy included, within the first-level cache.
 `lowering` makes loops of the operators, `schedule` orders them, `source` writes them out and `compiler` builds that.
 """
@@ -23,7 +23,7 @@ from marl_envs.tracing.cpu.schedule import schedule
 from marl_envs.tracing.cpu.source import Source
 from marl_envs.tracing.graph import swap
 
-_Call = Callable[[int, list[Tensor]], None]  # It takes the address of the arrays' addresses, and the caller's tensors.
+_Call = Callable[[int, list[Tensor]], None]  # It takes a pointer to the table of arrays, and the inputs and outputs.
 
 
 @functools.cache
@@ -38,13 +38,14 @@ def _team(threads: int) -> int:
 
 
 class CpuKernel:
-    """A module, compiled for contiguous inputs of the `examples`' shapes and dtypes. It does not check them."""
+    """A compiled module. Its inputs must be contiguous and shaped like the `examples`, which it does not check."""
 
     def __init__(self, module: fx.GraphModule, examples: list[Tensor], batch: int) -> None:
         lowered = Lowering(module, examples, batch)
         outside = {load.array: i for i, load in enumerate((*lowered.inputs, *lowered.outputs))}
         planned = schedule(lowered.steps, outside, batch)
         self.source = source = Source(planned, [*outside, *planned.whole, *planned.by_tile], batch, lowered.threads)
+        self.torch_operators = {internals.traits(call.op).name for call in source.calls if isinstance(call, Eager)}
         self._library = compiler.load(source.text)
         self._memory = {each: torch.zeros(each.size, dtype=each.dtype, device="cpu") for each in planned.whole}
         lanes = functools.partial(torch.zeros, dtype=torch.int32, device="cpu")

@@ -1,4 +1,4 @@
-"""What a graph becomes on its way to C++: expressions over arrays, and the steps that store them.
+"""The form that a graph takes between torch and C++: expressions over arrays, and the steps that store them.
 
 An expression stands for a tensor that is not in memory yet. A view of it is the same view of each of its loads, so
 views cost nothing, and a chain of pointwise operators is one loop.
@@ -26,7 +26,7 @@ class Array:
 
 @dataclass(frozen=True, eq=False)
 class Load:
-    """Elements of an array. `layout` is a tensor on the meta device, whose strides and offset say which."""
+    """Elements of an array. `layout` is a tensor on the meta device, whose strides and offset select them."""
 
     array: Array
     layout: Tensor
@@ -72,7 +72,7 @@ Expression = Load | Constant | Call
 
 
 def terms(expression: Expression) -> Iterator[Expression]:
-    """Yield an expression and all that it is made of."""
+    """Yield an expression and all of its subexpressions."""
     yield expression
     if isinstance(expression, Call):
         for operand in expression.operands:
@@ -82,7 +82,7 @@ def terms(expression: Expression) -> Iterator[Expression]:
 
 
 def allocate(shape: Any, dtype: torch.dtype, last: int | None = None) -> Load:
-    """Return a new array as a tensor that is contiguous, or would be with the axis `last` moved to the end."""
+    """Return a new contiguous array. If `last` is given, that axis comes last in memory."""
     order = sorted(range(len(shape)), key=lambda dim: dim == last)
     layout = torch.empty([shape[dim] for dim in order], dtype=torch.uint8, device="meta")
     return Load(Array(layout.numel(), dtype), layout.permute([order.index(dim) for dim in range(len(shape))]))
@@ -94,7 +94,7 @@ def constant(value: Any, dtype: torch.dtype, shape: Any) -> Constant:
 
 class Reduction(NamedTuple):
     combine: str
-    """C++, as in a `Call`."""
+    """The C++ that combines two values, written as in a `Call`."""
     identity: str
 
 
@@ -113,7 +113,7 @@ class Loop:
 
 @dataclass(frozen=True, eq=False)
 class Accumulate(Loop):
-    """Combines each tile of the batch with a vector for its thread. `target` gives the place of the first thread's."""
+    """Reduces over the batch. Each thread combines its tiles into one vector, and `target` is the first thread's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,8 +127,10 @@ class Product:
 
 @dataclass(frozen=True, eq=False)
 class Outer:
-    """Adds the product of `left`, `[rows, columns, batch]`, and `value`, `[features, columns, batch]`, over their last
-    two axes, to `target`, `[threads, rows, features]`. The features are padded to a multiple of `span`.
+    """Sums outer products over the batch, as a weight's gradient does.
+
+    `left` is `[rows, columns, batch]` and `value` is `[features, columns, batch]`. Each thread adds their product over
+    the last two axes to its part of `target`, `[threads, rows, features]`, whose rows are padded to whole `span`s.
     """
 
     target: Load

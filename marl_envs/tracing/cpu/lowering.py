@@ -1,4 +1,4 @@
-"""Turns a graph into loops. What has no loop here becomes a call of torch's own operator."""
+"""Turns a graph into loops. An operator that has no loop here is left to torch."""
 
 import contextlib
 import functools
@@ -37,9 +37,9 @@ from marl_envs.tracing.refusal import NotCompilable
 _VIEWS = {aten.permute.default, aten.select.int, aten.slice.Tensor, aten.diagonal.default}
 _VIEWS |= {aten.expand.default, aten.reshape.default}
 _COMBINED_BY = {"sum": "add", "any": "bitwise_or", "all": "bitwise_and", "amax": "maximum", "amin": "minimum"}
-_MAX_TERMS = 48  # in one expression
-_MAX_CHOICES = 16  # along an indexed axis, for each to be compared with the index rather than gathered
-_WORK_FOR_A_THREAD = 2**17  # vector operations; fewer do not pay for waking it
+_MAX_TERMS = 48  # A longer expression is stored.
+_MAX_CHOICES = 16  # Along an axis up to this long, comparing the index with each position is faster than a gather.
+_WORK_FOR_A_THREAD = 2**17  # Fewer vector operations than this do not pay for waking a thread.
 _MAX_SUMMED = 256  # A longer run of additions is done in float64, as rounding errors add up in float32.
 _MAX_PRODUCTS_SUMMED = 8192  # For the same reason, a matrix product with a longer run is left to torch.
 
@@ -95,7 +95,7 @@ class Lowering:
         name, named = traits.name, dict(zip(traits.parameters, args, strict=False)) | kwargs
         if name == "full" and dtype in operators.COMPUTED:
             return constant(args[1], dtype, shape)
-        if name == "clone":  # A load across the grain is worth doing just once.
+        if name == "clone":  # It transposes an input. As a `Call` it is stored once if it is used several times.
             return Call("{0}", args, dtype) if isinstance(args[0], Load) else args[0]
         if name == "convert_element_type":
             return cast(args[0], dtype)
@@ -149,7 +149,7 @@ class Lowering:
         return self._write(allocate(value.layout.shape, value.dtype), value)
 
     def _operand(self, value: Expression) -> Load:
-        """Return a tensor for torch. An input, which may be a whole replay buffer, is left where it is."""
+        """Return an operand for torch. An input may be a whole replay buffer, so it is not copied."""
         given = isinstance(value, Load) and not value.offsets and any(value.array is x.array for x in self.inputs)
         return self._in_memory(value) if given else self._contiguous(value)
 
@@ -263,7 +263,7 @@ class Lowering:
             if count > _MAX_SUMMED or (tiles > _MAX_SUMMED and not within):
                 return cast(self._reduce(name, cast(value, torch.float64), dims), dtype)
             if tiles > _MAX_SUMMED:
-                return self._reduce(name, self._reduce(name, value, within), [lane])
+                return self._reduce(name, self._reduce(name, value, within), [lane or 0])
         how = _reduction_of(name, dtype)
         if not dims:
             return value
@@ -322,7 +322,7 @@ class Lowering:
 
 
 def _work(node: fx.Node) -> int:
-    """Return about how many operations on numbers a node takes."""
+    """Return roughly how many scalar operations a node takes."""
     if node.target in _VIEWS or "form" not in node.meta:
         return 0
     weights = node.all_input_nodes[0].meta.get("form", [[1]])[0] if node.target is aten.mm.default else [1]

@@ -25,7 +25,7 @@ TYPES = {
     torch.uint8: Type("uint8_t", "i32"),
     torch.int8: Type("int8_t", "i32"),
     torch.int16: Type("int16_t", "i32"),
-    # These are only copied.
+    # Tensors of these dtypes are only copied. torch does their arithmetic.
     torch.float16: Type("int16_t", "i32"),
     torch.bfloat16: Type("int16_t", "i32"),
     torch.uint16: Type("int16_t", "i32"),
@@ -40,7 +40,8 @@ COMPUTED = _NUMBERS | _MASKS
 
 _FUNCTIONS = "sqrt exp expm1 log log1p erf sin cos tan asin acos atan tanh floor ceil trunc".split()  # noqa: SIM905
 _LARGER, _SMALLER = "maximum({0}, {1})", "minimum({0}, {1})"
-# By the dtype that the operands are cast to. {zero}, {one} and {top}, the highest bit's number, have it too.
+# Each table is for the dtypes that its operands are cast to. {zero}, {one} and {top} are constants of the same dtype,
+# and {top} is the number of the highest bit.
 _OPERATORS: list[tuple[set[torch.dtype], dict[str, str]]] = [
     (_FLOATS, {name: f"{name}({{0}})" for name in _FUNCTIONS}),
     (_FLOATS, {name: f"{name}({{0}}, {{1}})" for name in ("atan2", "pow", "fmod")}),
@@ -126,7 +127,7 @@ def cast(value: Expression, dtype: torch.dtype) -> Expression:
 
 
 def apply(name: str, *operands: Any, dtype: torch.dtype | None = None) -> Expression:
-    """Return the operator `name` of expressions of one shape and numbers, computed in `dtype` or in their own."""
+    """Apply the operator `name` to numbers and expressions of one shape, in `dtype` or else in their common dtype."""
     values = [each for each in operands if isinstance(each, Expression)]
     dtype = dtype or functools.reduce(torch.promote_types, (each.dtype for each in values))
     for number in (each for each in operands if not isinstance(each, Expression)):
@@ -134,7 +135,7 @@ def apply(name: str, *operands: Any, dtype: torch.dtype | None = None) -> Expres
             raise Unsupported
         dtype = torch.result_type(torch.empty(1, dtype=dtype, device="cpu"), number)
     code, shape = code_of(name, dtype), values[0].layout.shape
-    if f"{{{len(operands) - 1}}}" not in code:  # an option, such as round's decimals
+    if f"{{{len(operands) - 1}}}" not in code:  # The last operand is an option, such as round's decimals.
         raise Unsupported
     given = (cast(each, dtype) if isinstance(each, Expression) else constant(each, dtype, shape) for each in operands)
     return Call(code, tuple(given), torch.bool if name in _TESTS else dtype)
@@ -145,7 +146,7 @@ def where(mask: Expression, one: Expression, other: Expression) -> Expression:
 
 
 def pointwise(name: str, dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Expression:
-    """Return an operator's result, of `dtype`. Its tensors have been broadcast."""
+    """Return a pointwise operator's result as `dtype`. The caller has broadcast the operands to one shape."""
     if name.startswith("logical_"):
         return apply(name.replace("logical", "bitwise"), *args, dtype=torch.bool)
     if name == "where":

@@ -28,7 +28,7 @@ INLINE void multiply_strip(const float* weights, const f32* strip, Store store) 
 
 constexpr int width(int64_t columns) { return columns % 3 == 0 ? 3 : 2 - columns % 2; }
 
-// store(row, column, sum over k of weights[row, k] * given(k, column)). `strip` has room for 3 * DEPTH vectors.
+// Calls store(row, column, sum over k of weights[row, k] * given(k, column)). `strip` has room for 3 * DEPTH vectors.
 template <int64_t ROWS, int64_t DEPTH, int64_t COLUMNS, int64_t ROW_STRIDE, int64_t DEPTH_STRIDE, class Given, class Store>
 OUTLINE void multiply(const float* weights, f32* strip, Given given, Store store) {
     constexpr int WIDTH = width(COLUMNS);

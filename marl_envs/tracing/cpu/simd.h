@@ -1,4 +1,4 @@
-// What the generated code calls: vectors with one lane for each env, and the loops that are not worth generating.
+// The generated code uses these vectors, which have one lane for each env, and these fixed loops.
 // The command line defines LANES and HALF_LANES, as the scratch memory is sized by them.
 #include <math.h>
 #include <stdint.h>
@@ -148,7 +148,7 @@ INLINE f32 tanh(f32 x) {
     return bits<f32>(bits<i32>(where(e > 2, 1 - ratio, ratio)) | sign);
 }
 
-// Memory. N lanes are STRIDE elements apart. Narrow types go through 16 bits, as compilers convert a step at a time.
+// Memory. N lanes are STRIDE elements apart. 8-bit types are converted by way of 16 bits, which compiles better.
 
 INLINE f32 widen(const Vector<float>& x) { return x; }
 INLINE i32 widen(const Vector<int32_t>& x) { return x; }
@@ -178,7 +178,7 @@ template <int N, int64_t STRIDE, class T, class V> INLINE void store(T* to, V x)
 }
 template <int N, int64_t STRIDE> INLINE void store(bool* to, i32 mask) { store<N, STRIDE>((uint8_t*)to, -mask); }
 
-// The same, for lanes that are not a whole vector in memory. They are too much code to repeat at each use.
+// These are for lanes that are not adjacent in memory. They are too much code to inline at each use.
 template <int N, int64_t STRIDE, class T> OUTLINE auto load_lanes(const T* from) { return load<N, STRIDE>(from); }
 template <int N, int64_t STRIDE, class T, class V> OUTLINE void store_lanes(T* to, V x) { store<N, STRIDE>(to, x); }
 
@@ -193,7 +193,7 @@ template <int N, int64_t STRIDE> INLINE i32 gather(const bool* from, i32 offsets
 
 // Work across lanes.
 
-// Where a pass over the batch is. The last tile overlaps the one before it, so its first `repeated` lanes are not new.
+// A tile starts at the env `lane`. The last tile overlaps the one before it in its first `repeated` lanes.
 struct Tile { int64_t lane; int32_t repeated, thread; };
 
 template <int64_t LENGTH> INLINE Tile tile_at(int64_t number, int32_t thread) {
@@ -266,7 +266,7 @@ template <int N, class V> INLINE void transpose_block(V (&rows)[N]) {
     transpose_block(rows, std::make_integer_sequence<int, N>());
 }
 
-// store(i, element i of the row at each lane's offset), for rows of at least LANES floats.
+// Calls store(i, x), where each lane of x is element i of the row at that lane's offset. A row has at least LANES floats.
 template <int64_t LENGTH, int N, class Store> OUTLINE void gather_rows(const float* from, i32 offsets, Store store) {
     for (int64_t next = 0; next < LENGTH; next += LANES) {
         int64_t first = next + LANES < LENGTH ? next : LENGTH - LANES;
@@ -294,7 +294,7 @@ template <int64_t LENGTH, class Given> OUTLINE void store_rows(float* to, Given 
     }
 }
 
-// Every second float, such as x of each position. The two loads overlap, so as to end with the last lane's.
+// Loads every second float, such as the x of each position. The two loads overlap, so that neither reads too far.
 template <int... I> INLINE f32 load_alternate(const float* from, std::integer_sequence<int, I...>) {
     f32 a = load<LANES, 1>(from), b = load<LANES, 1>(from + LANES - 1);
     return SHUFFLE(a, b, (2 * I + (2 * I >= LANES))...);

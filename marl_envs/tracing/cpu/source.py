@@ -24,15 +24,15 @@ from marl_envs.tracing.cpu.loops import (
 from marl_envs.tracing.cpu.operators import TYPES, literal
 from marl_envs.tracing.cpu.schedule import Schedule
 
-_STEPS_IN_A_FUNCTION = 16  # compile time grows faster than a function's length
+_STEPS_IN_A_FUNCTION = 16  # Compile time grows faster than a function's length.
 _PARAMETERS = "void* const* __restrict arrays, f32* __restrict scratch, int team"
 
 
 class Source:
-    """`text` defines a function for each name in `calls`, which are to be taken in turn with the eager steps there.
+    """`calls` lists, in order, the names of the functions that `text` defines and the operators that torch runs.
 
-    Each takes the addresses of `arrays`, the address of `scratch_size` vectors for each of the `threads`, and how many
-    threads may really run. The results do not depend on that last number.
+    A function takes the addresses of `arrays`, the address of `scratch_size` vectors for each of the `threads`, and
+    how many threads may really run. The results do not depend on that last number.
     """
 
     def __init__(self, schedule: Schedule, arrays: Sequence[Array], batch: int, threads: int) -> None:
@@ -92,7 +92,9 @@ class Source:
         if rows := self._rows(step) or self._into_rows(step):
             return rows
         loops = [f"for (int64_t i{dim} = 0; i{dim} < {size}; i{dim}++)" for dim, size in enumerate(sizes)]
-        if len(sizes) > 1 and sizes[-1] <= 4 and math.prod(sizes) >= 64:  # such as a layer's units for a few agents
+        if (
+            len(sizes) > 1 and sizes[-1] <= 4 and math.prod(sizes) >= 64
+        ):  # A layer's units for a few agents are like this.
             loops[-1] = f"UNROLLED {loops[-1]}"
         outer, inner = loops[: len(loops) - step.reduced], loops[len(loops) - step.reduced :]
         outer += [f"FOR_TILES({length}, 0, 1)"] * (length != self._batch)
@@ -113,7 +115,7 @@ class Source:
         return f"{' '.join(outer)} {{ {body} {store} }}"
 
     def _rows(self, step: Loop) -> str | None:
-        """Return a copy of whole rows that an index picks, if that is what the loop does."""
+        """Return faster code for a loop that only copies the whole rows that an index picks."""
         value, (*sizes, length) = step.value, step.value.layout.shape
         if not (isinstance(value, Load) and value.offsets and value.dtype == torch.float32 and length == self._batch):
             return None
@@ -127,7 +129,7 @@ class Source:
         )
 
     def _into_rows(self, step: Loop) -> str | None:
-        """Return a store of each env's row as a whole, if the target has the batch as its first axis."""
+        """Return faster code for a loop whose target has the batch as its first axis, which stores whole rows."""
         target, (*sizes, length) = step.target, step.value.layout.shape
         count = math.prod(sizes)
         fits = target.dtype == torch.float32 and length == self._batch >= LANES and (count == 2 or count >= LANES)
@@ -162,7 +164,7 @@ class Source:
         return f"[=](int64_t i0, int64_t i1) ALWAYS {{ {body} return {value}; }}"
 
     def _evaluate(self, expression: Expression) -> tuple[str, str]:
-        """Return statements that compute an expression, each distinct term once, and the name of its value."""
+        """Return statements that compute each distinct term of an expression once, and the name of the result."""
         names: dict[str, str] = {}
 
         def name(term: Expression) -> str:
@@ -233,7 +235,7 @@ def _indexed(load: Load, unit: int) -> str:
 
 
 def _strip(step: Step) -> int:
-    """Return how many vectors a matrix product needs for itself."""
+    """Return how many vectors of scratch memory a matrix product needs."""
     if isinstance(step, Outer):
         return 3 * (step.left.layout.shape[0] + step.span)
     return 3 * step.value.layout.shape[0] if isinstance(step, Product) else 0

@@ -1,4 +1,4 @@
-"""Copies steps that have the envs last in memory into a batch, which has them first."""
+"""Copies compiled steps, which have the envs last in memory, into a batch, which has them first."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ def _transpose() -> Any:
 
 
 def copy_steps(target: Tensor, source: Tensor) -> None:
-    """Copy between tensors `[envs, steps, ...]`, quickly if only `source` has the envs last in memory."""
+    """Copy between tensors shaped `[envs, steps, ...]`. It is faster than torch if `source` has the envs last."""
     alike = (target.shape, target.dtype) == (source.shape, source.dtype) and target.is_cpu and source.is_cpu
     if alike and target.ndim > 1 and target.numel() and target.itemsize in (1, 4, 8) and target[0].is_contiguous():
         with contextlib.suppress(RuntimeError):  # The features may be in another order in memory.
