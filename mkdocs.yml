@@ -52,6 +52,7 @@ nav:
   - Envs:
       - games.md
       - suites.md
+      - torch-games.md
       - pettingzoo.md
       - vmas.md
       - compiling.md

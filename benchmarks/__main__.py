@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 NAMES = ("pettingzoo_games", "suites", "vmas_resets", "scaling", "parallel", "collectors", "vmas_compiled", "fused")
-NAMES += ("learning", "training", "gpu")
+NAMES += ("games", "learning", "training", "gpu")
 
 
 def main() -> int:

@@ -1,14 +1,21 @@
-"""The plain, compiled and fused VMAS collectors on a GPU, beside raw VMAS and TorchRL with the same policy."""
+"""The plain, compiled and fused VMAS collectors on a GPU, beside raw VMAS and TorchRL with the same policy.
+
+The torch games follow. `python -m benchmarks.gpu games` times those alone, and further words choose among them.
+"""
 
 import functools
+import multiprocessing
+import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, wait
 
 import torch
 from tensordict.nn import TensorDictModule
 
 import marl_envs as me
+from benchmarks import games
 from benchmarks.timing import Result, race
 from benchmarks.training import time_to_a_score
 
@@ -16,6 +23,7 @@ SCENARIO, EPISODE, STEPS = "navigation", 100, 25
 SIZES = (1024, 8192, 65536)
 SEEN, ACTION = ("agents", "observation"), ("agents", "action")
 DEVICE = "cuda"
+GAME_SIZES, GAME_BATCH_BYTES = (1024, 65536), 2**31
 
 Work = Callable[[], int]
 
@@ -110,10 +118,51 @@ def collectors(num_envs: int, paths: tuple[str, ...] = ("plain", "compiled", "fu
             yield Result(name, rates[path] / rates[peer], at_least=goals.get((path, peer)), detail=detail)
 
 
-def run() -> Iterator[Result]:
+def _started(task: games.Task, num_envs: int) -> Work:
+    env = task.make(num_envs, device=DEVICE)
+    batches = games.batches(games.collector(env, games.steps_within(env, GAME_BATCH_BYTES), compile=True))
+    batches()
+    return lambda: finished(batches())
+
+
+def _compile(task: games.Task, num_envs: int) -> None:
+    _started(task, num_envs)
+
+
+def torch_games(words: Sequence[str] = ()) -> Iterator[Result]:
+    """Time the games of `benchmarks.games` through the compiled collector, one at a time."""
+    cases = [(task, num_envs) for task in games.chosen(words) for num_envs in GAME_SIZES]
+    # Compiling takes most of the time, so several processes fill the cache first. An error shows again below.
+    with ProcessPoolExecutor(6, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        wait([pool.submit(_compile, *case) for case in cases])
+    for task, num_envs in cases:
+        name = f"{task.name}, {num_envs:,} envs, compiled collector"
+        try:
+            rate = race({name: _started(task, num_envs)}, rounds=5, warm_ups=2)[name]
+        except Exception as error:  # The others' rows are still worth having.
+            traceback.print_exc()
+            yield Result(name, 0, at_least=1, detail=f"failed: {error!r:.200}")
+        else:
+            yield Result(name, rate / 1e6, "M frames/s", detail=f"{1e6 * num_envs / rate:,.0f} µs a step")
+
+
+def _device() -> Result:
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA device.")
-    yield Result("GPUs", torch.cuda.device_count(), "", detail=torch.cuda.get_device_name())
+    return Result("GPUs", torch.cuda.device_count(), "", detail=torch.cuda.get_device_name())
+
+
+def run() -> Iterator[Result]:
+    yield _device()
     for num_envs in SIZES:
         yield from collectors(num_envs)
     yield from time_to_a_score(DEVICE, seeds=[0])
+    yield from torch_games()
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] != ["games"]:
+        raise SystemExit("Usage: python -m benchmarks.gpu games [word ...]. For everything: python -m benchmarks gpu")
+    print(_device())
+    for result in torch_games(sys.argv[2:]):
+        print(result, flush=True)

@@ -1,4 +1,4 @@
-"""Runs JaxMARL's side of a benchmark in a process and an environment of its own, as it moves other packages' versions.
+"""Runs JaxMARL's or Jumanji's side of a benchmark in an environment of their own, as they pin other packages.
 
 The environment is made on first use, among the user's caches. The script that runs there prints one line of JSON for
 each line that it reads.
@@ -14,15 +14,17 @@ from typing import Any, Self
 from marl_envs.tracing.cache import cache_home
 
 VERSION = "0.2.0"
+PACKAGES = {"jaxmarl": VERSION, "jumanji": "1.1.2"}
 
 
 def interpreter() -> Path:
-    """Return the Python that has JaxMARL, which is installed if need be."""
+    """Return the Python that has JaxMARL and Jumanji, which are installed if need be."""
     home = cache_home() / f"jaxmarl-{VERSION}"
     python = home / "bin" / "python"
-    if not any(home.glob(f"lib/*/site-packages/jaxmarl-{VERSION}.dist-info")):
+    if not all(any(home.glob(f"lib/*/site-packages/{name}-{version}.dist-info")) for name, version in PACKAGES.items()):
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", f"jaxmarl=={VERSION}"], check=True)
+        pins = [f"{name}=={version}" for name, version in PACKAGES.items()]
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *pins], check=True)
     return python
 
 
@@ -43,7 +45,7 @@ class Peer:
         for line in self._process.stdout or ():
             if line.startswith("{"):  # JaxMARL prints notes as it is imported.
                 return json.loads(line)
-        raise RuntimeError("JaxMARL's process has ended.")
+        raise RuntimeError("The peer's process has ended.")
 
     def __enter__(self) -> Self:
         return self

@@ -16,7 +16,9 @@ from marl_envs.runners import ParallelEnv, SerialEnv
 _GROUP = "marl_envs.adapters"
 _WORKER_OPTIONS = ("timeout", "restart", "start_method")
 # The families that `backend="torch"` plays, by the start of their ids.
-_IN_TORCH: dict[str, str] = {}
+_IN_TORCH: dict[str, str] = {
+    "pettingzoo:mpe/": "marl_envs.games.mpe:Mpe",
+}
 
 
 def make(

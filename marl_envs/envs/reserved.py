@@ -54,7 +54,9 @@ def refuse_overrides(env: object, names: Iterable[str]) -> None:
 
 
 def _is_ours(cls: type) -> bool:
-    return cls is object or cls.__module__.startswith("marl_envs.")
+    """Say whether `cls` is of the core. The bundled games are not: they subclass it as a user's env does."""
+    module = cls.__module__
+    return cls is object or (module.startswith("marl_envs.") and not module.startswith("marl_envs.games."))
 
 
 class SetOnce:
