@@ -131,21 +131,18 @@ FUNCTION(sin, _u35) FUNCTION(cos, _u35) FUNCTION(tan, _u10) FUNCTION(asin, _u10)
 FUNCTION(atan, _u10) FUNCTION_2(atan2, _u10) FUNCTION_2(pow, _u10) FUNCTION_2(fmod, )
 LANEWISE(f64, double, tanh, tanh)
 
-// Sleef's tanh takes longer than the layers of a small network. With e = exp(2|x|) - 1, this is e / (e + 2) near zero
-// and 1 - 2 / (e + 2) further out, so that the distance from 1 is right too. A squashed log-probability depends on it.
+// Sleef's tanh takes longer than the layers of a small network. This one writes exp(2|x|) as 2^n * exp(2h) for a small h,
+// and exp(2h) as (q + p) / (q - p), where p / q is a Padé approximant of tanh(h). Away from zero it computes the
+// distance from 1, because a squashed log-probability depends on that distance.
 INLINE f32 tanh(f32 x) {
-    constexpr float SERIES[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f};
-    constexpr float ROUNDER = 0x1.8p23f + 127;  // Adding this leaves a float's biased exponent in the lowest bits.
+    constexpr float ROUNDER = 0x1.8p23f + 127;  // Adding this leaves the biased exponent of 2^n in the lowest bits.
     const i32 sign = bits<i32>(x) & INT32_MIN;
-    f32 twice = bits<f32>(bits<i32>(x + x) ^ sign);
-    twice = where(twice > 20, splat(20.f), twice);
-    f32 rounded = fused_multiply_add(twice, splat(1.44269504f), splat(ROUNDER));
-    f32 rest = fused_multiply_add(rounded - ROUNDER, splat(-0.693147181f), twice), sum = splat(1 / 5040.f);
-    UNROLLED for (float term : SERIES) sum = fused_multiply_add(sum, rest, splat(term));
-    f32 power = bits<f32>(bits<i32>(rounded) << 23);
-    f32 e = fused_multiply_add(power, fused_multiply_add(sum, rest * rest, rest), power - 1);
-    f32 ratio = where(e > 2, splat(2.f), e) / (e + 2);
-    return bits<f32>(bits<i32>(where(e > 2, 1 - ratio, ratio)) | sign);
+    f32 size = bits<f32>(bits<i32>(x) ^ sign), rounded = fused_multiply_add(size, splat(2.88539008f), splat(ROUNDER));
+    f32 h = fused_multiply_add(rounded - ROUNDER, splat(-0.346573590f), size), power = bits<f32>(bits<i32>(rounded) << 23);
+    f32 p = h * (h * h + 15), q = fused_multiply_add(h * h, splat(6.f), splat(15.f));
+    f32 from_zero = fused_multiply_add(power - 1, q + p, p + p), from_one = (q - p) * 2;
+    f32 ratio = where(size > 0.55f, from_one, from_zero) / (from_zero + from_one);
+    return bits<f32>(bits<i32>(where(size > 10, splat(1.f), where(size > 0.55f, 1 - ratio, ratio))) | sign);
 }
 
 // Memory. N lanes are STRIDE elements apart. 8-bit types are converted by way of 16 bits, which compiles better.
