@@ -25,7 +25,7 @@ def _unflattened(graph: Graph, rows: View) -> Value | None:
     if moves and moves[-1][0] == "reshape":
         (count, features), value = value.shape, views.read(graph, rows._replace(moves=moves[:-1]))
         # Keep the leading axes that make up the rows. The others were merged into the features or split off from them.
-        lead = value.shape
+        lead = value.shape[:-1] if value.shape[-1:] == (features,) else value.shape
         while count % math.prod(lead):
             lead = lead[:-1]
         rest = count // math.prod(lead)
