@@ -1,5 +1,6 @@
 """Games, collectors and other threads, with the global generators."""
 
+import random
 import threading
 
 import gymnasium
@@ -192,3 +193,35 @@ def test_another_thread_gets_no_number_twice_during_rollouts(simulator):
             for _ in range(3):
                 next(collector)
     assert len(set(neighbour.drawn)) == len(neighbour.drawn)
+
+
+def test_a_thread_that_draws_from_numpy_and_python_does_not_change_the_partial_resets_of_vmas():
+    def play():
+        env = me.make("vmas:navigation", num_envs=8, seed=0)
+        some = env.reset().select().set("_reset", torch.arange(8)[:, None] == 2)
+        return env.reset(some)["agents", "observation"].tolist(), env.reset_reason
+
+    def keep_drawing():
+        while not stop.wait(1e-4):
+            drawn.extend([random.random(), np.random.rand()])
+
+    drawn, stop = [], threading.Event()
+    thread = threading.Thread(target=keep_drawing)
+    thread.start()
+    try:
+        beside = play()
+    finally:
+        stop.set()
+        thread.join()
+    assert drawn
+    assert beside == play()
+
+
+def test_a_vmas_reset_that_draws_from_numpy_is_still_noticed_beside_a_thread():
+    class Scattered(Windy):
+        def reset_world_at(self, env_index=None):
+            super().reset_world_at(env_index)
+            self.world.agents[0].state.pos[slice(None) if env_index is None else env_index] += np.random.rand()
+
+    with other_thread():
+        assert "NumPy's or Python's generator" in VmasEnv(Scattered(), 5, seed=0).reset_reason

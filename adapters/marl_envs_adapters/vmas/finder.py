@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from marl_envs import rng
 from marl_envs.objects.code import Reach, is_installed, is_library, is_shared, module_of
 from marl_envs.objects.places import Path, kind_of
 from marl_envs_adapters.vmas import private
@@ -68,6 +70,7 @@ class StateFinder:
         self.step_reach = step = ScenarioReach(scenario, STEP_HOOKS)
         self.names, self.outside = reset.names | step.names, reset.outside | step.outside
         self._skip = {("world", name) for name in private.REMADE_EACH_STEP if name not in reset.names}
+        self._draws_outside_torch: bool | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what refers to the globals of other modules. The copy's owner calls `read_code` again."""
@@ -87,7 +90,14 @@ class StateFinder:
 
     def trial_stream(self) -> contextlib.AbstractContextManager[None]:
         # The seed is an unlikely one, because a trial that repeated the live env's draws would see no change.
-        return ScenarioRng(0x7A1A15ED, torch.device(self.sim.device)).installed()
+        stream = ScenarioRng(0x7A1A15ED, torch.device(self.sim.device))
+        return stream.installed(self.trial_generators(stream))
+
+    def trial_generators(self, stream: ScenarioRng) -> list[str]:
+        """Return the generators that trials replay and watch. Other threads keep those that the scenario never uses."""
+        if self._draws_outside_torch is None and threading.active_count() > 1:
+            self._draws_outside_torch = rng.draws_globally(self.sim.scenario, counting_torch=False)
+        return stream.torch_names if self._draws_outside_torch is False else [*stream.torch_names, "numpy", "python"]
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[Sandbox]:

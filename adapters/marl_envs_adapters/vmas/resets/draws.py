@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from marl_envs import rng
+from marl_envs_adapters.vmas.finder import StateFinder
 from marl_envs_adapters.vmas.resets.starts import NotVectorisable
 from marl_envs_adapters.vmas.scenario_rng import ScenarioRng
 
@@ -35,10 +36,11 @@ class ReplayedDraws(TorchFunctionMode):
     any axis of the batch's size runs over envs.
     """
 
-    def __init__(self, num_envs: int, device: torch.device, distinct: bool, script: list[Draw] | None = None) -> None:
+    def __init__(self, finder: StateFinder, distinct: bool, script: list[Draw] | None = None) -> None:
         super().__init__()
-        self._envs, self._distinct, self._script = num_envs, distinct, script
-        self._stream = ScenarioRng(1, device)
+        self._envs, self._distinct, self._script = finder.sim.num_envs, distinct, script
+        self._stream = ScenarioRng(1, torch.device(finder.sim.device))
+        self._watched = finder.trial_generators(self._stream)
         self.draws: list[Draw] = []
         self.in_reset = 0  # This many of the draws came before the observations.
 
@@ -55,10 +57,10 @@ class ReplayedDraws(TorchFunctionMode):
         if error[0] is not None:
             return
         now = rng.global_state()
-        moved = {name for name, state in self._before.items() if not rng.same_state(state, now[name])}
+        moved = {name for name in self._watched if not rng.same_state(self._before[name], now[name])}
         if moved & {"numpy", "python"}:
             raise NotVectorisable("a reset draws from NumPy's or Python's generator, perhaps once for the whole batch")
-        if moved.intersection(self._stream.torch_names):
+        if moved:
             raise NotVectorisable("a reset draws in a way that we cannot follow")
         if self._script is not None and len(self._script) != len(self.draws):
             raise NotVectorisable("a reset of one env draws fewer numbers than a reset of all")

@@ -182,7 +182,7 @@ class Probe:
                 tensor.copy_(moved)
 
     def _draws(self, script: list[Draw] | None = None) -> ReplayedDraws:
-        return ReplayedDraws(self.sim.num_envs, torch.device(self.sim.device), self.info.has_distinct_size(), script)
+        return ReplayedDraws(self.info, self.info.has_distinct_size(), script)
 
     def _compare(self, indices: list[int], follow: bool) -> Starts:
         """Raise unless both ways give each of `indices` the same state and outputs; with `follow`, the same steps."""
