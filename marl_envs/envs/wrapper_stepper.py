@@ -146,7 +146,7 @@ class DeviceStepper(WrapperStepper):
     def load(self, saved: State) -> None:
         if saved["own"].keys() != {"base"}:
             saved = (
-                {name: saved[name] for name in ("ledger", "generators")}
+                {name: saved[name] for name in ("ledger", "generators", "steps")}
                 | saved.get("moved", {})
                 | {"own": {"base": saved}}
             )
