@@ -45,7 +45,7 @@ def _for_floats(function: Callable[..., Tensor]) -> Callable[..., Tensor | None]
 
 def _best(reduce: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor] | None:
     """Return the largest or smallest entry and its first position. As in torch, NaN beats any number."""
-    if dim is None:
+    if dim is None or (x.is_floating_point() and x.dtype not in _FLOATS):
         return None
     best = reduce(x, dim, True)
     found = (x == best) | (x != x) if x.is_floating_point() else x == best

@@ -97,6 +97,8 @@ class Masks:
             from_end = any(each is Ellipsis for each in before)
             dim = tensor.ndim - _axes_taken(parts[place:]) if from_end else _axes_taken(before)
             if not part.ndim and part.dtype in (torch.int32, torch.int64) and 0 <= dim < tensor.ndim:
+                if torch.is_grad_enabled() and any(x.requires_grad for x in leaves((tensor, value), Tensor)):
+                    return None  # The backward pass would keep this step's position as a Python number.
                 with recorder.unrecorded():
                     entry = tensor.select(dim, int(part))
                 recorder.guarded(self._record_entry, entry, tensor, dim, part)

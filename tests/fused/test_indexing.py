@@ -114,6 +114,12 @@ def test_illegal_actions_are_masked_in_an_update():
     assert twins.update.compiled, twins.update.compile_reason
 
 
+def test_a_gradient_through_a_tensor_counter_falls_back():
+    twins = test_updates.Twins(extra=lambda trainer, out: out[..., (out > 0).sum() % 4].mean())
+    with pytest.warns(UserWarning, match="reads a tensor's value into Python"):
+        twins.train()
+
+
 class Marking(Walkers):
     """Each agent marks its cell of a large map, and is paid for what it sees there and next door."""
 
