@@ -233,6 +233,11 @@ class WorkerCollector(Collector):
         """Add the keys that mark a lost step to a batch, and mark its first frame if that is one."""
         time = self._ids.ndim
         for key, spec in self._added.items():
+            if key in leaves or ("next", *key) in leaves:
+                raise ValueError(
+                    f"restart=True marks a lost step with the root key {key[0]!r}, which the policy writes. "
+                    "Rename it, or pass restart=False."
+                )
             usual = usual_value(key, spec).unsqueeze(time).repeat_interleave(self._buffer.length, time)
             leaves |= {key: usual, ("next", *key): usual.clone()}
         if self._lost_episodes is not None:

@@ -263,6 +263,15 @@ def test_a_replaced_worker_repeats_nothing_and_has_the_latest_weights(kind, tmp_
     assert (first["agents", "observation"][:, :3] != second["agents", "observation"][:, 1:]).all()
 
 
+def test_the_keys_of_a_lost_step_do_not_overwrite_the_policys():
+    def policy(td):
+        return td.update({"action": torch.zeros(1), "mask": torch.tensor([True, False])})
+
+    collector = me.MultiSyncCollector([lambda: me.make("gym:Pendulum-v1")], policy, frames_per_batch=2, restart=True)
+    with collector, pytest.raises(ValueError, match="'mask', which the policy writes"):
+        next(collector)
+
+
 def lose_worker_0(collector):
     os.kill(collector.worker_pids[0], signal.SIGKILL)
     with pytest.warns(RuntimeWarning, match="Worker 0 died"):
