@@ -21,10 +21,11 @@ from marl_envs.envs.declared import stepper_of
 from marl_envs.envs.policy import Policy, is_random, random_inputs_of
 from marl_envs.envs.stepper import Stepper
 from marl_envs.leaves import Key
-from marl_envs.moments import Moments, Statistics, totals
+from marl_envs.moments import Moments, Share, Statistics, totals
 from marl_envs.runners.copies import built
 from marl_envs.seeds import copy_seed, next_seed
 
+_Name = tuple[str, int, Key]
 _loans: "weakref.WeakKeyDictionary[Stepper, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
@@ -72,10 +73,11 @@ def _statistics_to_use(
     stepper: Stepper, policy: Policy | None, given: Statistics | Literal[False] | None
 ) -> Statistics:
     """Return the statistics that replace the env's own during the evaluation."""
-    own = totals(stepper.statistics())
+    own = totals(shares := stepper.statistics())
     observed = {name: moments for name, moments in own.items() if _is_observed(stepper, name[-1])}
     if given is None:
-        return {} if is_random(policy) else _from_training(observed, policy)
+        informed = {name: not _holds_only_a_reset(stepper, name[-1], shares[name]) for name in observed}
+        return {} if is_random(policy) else _from_training(_unfitted(informed), policy)
     if given is False:
         return {
             name: Moments(count=torch.ones(()), mean=torch.zeros_like(old["mean"]), var=torch.ones_like(old["var"]))
@@ -94,26 +96,34 @@ def _statistics_to_use(
     return given
 
 
-def _from_training(own: Statistics, policy: Policy | None) -> Statistics:
-    """For each of an env's norms that has seen nothing, return the statistics of the collector that plays `policy`."""
-    if not (unfitted := _unfitted(own)):
+def _holds_only_a_reset(stepper: Stepper, key: Key, shares: list[Share]) -> bool:
+    """Say whether a norm has been given no statistics for `key`, and has counted one observation an agent at most."""
+    level = max((level for level in stepper.specs.levels if key[: len(level)] == level), key=len)
+    is_own = all(share.running["count"] == share.unshared["count"] for share in shares)
+    return is_own and bool(sum(share.running["count"] for share in shares) <= stepper.specs.nodes[level].numel())
+
+
+def _from_training(unfitted: set[_Name], policy: Policy | None) -> Statistics:
+    """For each of an env's `unfitted` norms, return the statistics of the collector that plays `policy`."""
+    if not unfitted:
         return {}
     for collector in open_collectors:
         if collector.policy is policy:
             trained = collector.statistics()
-            if unfitted <= trained.keys() - _unfitted(trained):
+            informed = {name: bool(moments["count"].any()) for name, moments in trained.items()}
+            if unfitted <= trained.keys() - _unfitted(informed):
                 return {name: trained[name] for name in unfitted}
     raise ValueError(
-        f"The env's {min(unfitted)[0]} has seen no data, so the policy would get unscaled observations. Pass "
-        "statistics=collector.statistics() from its training, or give the norm its saved statistics. If the policy is "
-        "untrained, or was trained without scaling, pass statistics=False."
+        f"The env's {min(unfitted)[0]} has seen no data beyond a reset, so it cannot scale as it did in training. Pass "
+        "statistics=collector.statistics() from the policy's training, or give the norm its saved statistics. If the "
+        "policy is untrained, or was trained without scaling, pass statistics=False."
     )
 
 
-def _unfitted(statistics: Statistics) -> set[tuple[str, int, Key]]:
+def _unfitted(informed: dict[_Name, bool]) -> set[_Name]:
     """Return the names of each norm that has no data for any key. One key alone may be of agents who never joined."""
-    fitted = {name[:2] for name, moments in statistics.items() if moments["count"].any()}
-    return {name for name in statistics if name[:2] not in fitted}
+    fitted = {name[:2] for name in informed if informed[name]}
+    return {name for name in informed if name[:2] not in fitted}
 
 
 @contextlib.contextmanager

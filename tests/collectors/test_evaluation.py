@@ -376,6 +376,27 @@ def test_a_norm_that_has_seen_nothing_is_refused_before_the_env_changes(in_copie
     assert len(me.evaluate(env, None, episodes=1)) == 1  # Random play reads no observation.
 
 
+@pytest.mark.parametrize("in_copies", [False, True])
+def test_a_reset_alone_gives_a_norm_no_statistics(in_copies):
+    def build(**options):
+        return me.TransformedEnv(Arena(), me.ObservationNorm(**options))
+
+    env, seen = me.SerialEnv(2, build) if in_copies else build(), ("final", "agents", "observation")
+    env.reset()  # As when a lazy network is built before its weights are loaded.
+    with pytest.raises(ValueError, match="no data beyond a reset"):
+        me.evaluate(env, still)
+    with me.Collector(build(), still, frames_per_batch=8) as collector:
+        next(collector)
+        expected = me.evaluate(env, still, 1, statistics=collector.statistics())[seen]
+        assert me.evaluate(env, still, 1)[seen].equal(expected)
+
+    shape = env.observation_spec["agents", "observation"].shape[-1:]
+    given = {("agents", "observation"): {"count": 1, "mean": torch.zeros(shape), "var": torch.ones(shape)}}
+    frozen = build(statistics=given, frozen=True, clip=None)
+    frozen.reset()
+    torch.testing.assert_close(me.evaluate(frozen, still, 1)[seen], me.evaluate(Arena(), still, 1)[seen])
+
+
 @pytest.mark.parametrize("steps", [0, 4])
 def test_statistics_false_leaves_observations_unscaled(steps):
     env = me.TransformedEnv(Arena(), norm := me.ObservationNorm(clip=None))
