@@ -109,6 +109,8 @@ def main():
         start = time.process_time()
         if envs not in runs:
             view, state = jax.jit(jax.vmap(game.reset))(jax.random.split(jax.random.key(1), envs))
+            # Otherwise the first batch changes the weak types, and the second one compiles again.
+            view, state = jax.tree.map(lambda x: jax.lax.convert_element_type(x, x.dtype), (view, state))
             weights = new_weights(jax.random.key(0), (view[0][0, 0].size, 64, 64, game.actions))
             runs[envs] = weights, (jax.random.key(2), view, state, jnp.zeros(view[0].shape[:2]))
         weights, carry = runs[envs]

@@ -14,7 +14,7 @@ from typing import Any, Self
 from marl_envs.tracing.cache import cache_home
 
 VERSION = "0.2.0"
-PACKAGES = {"jaxmarl": VERSION, "jumanji": "1.1.2"}
+PACKAGES = {"jaxmarl": VERSION, "jumanji": "1.1.2", "dm_tree": "0.1.10"}  # Jumanji needs dm_tree, but omits it.
 
 
 def interpreter() -> Path:
