@@ -60,7 +60,8 @@ class Game(EnvBase, Generic[World]):
     def _reset(self, tensordict: TensorDictBase, **options: Any) -> Outputs:
         ended, world = tensordict["_reset"], vars(self.world)
         for name, start in vars(self._start(**options)).items():
-            world[name] = torch.where(ended.reshape(-1, *[1] * (start.ndim - 1)), start, world[name])
+            if start.numel():  # A field is empty where a game has none of something, such as messages.
+                world[name] = torch.where(ended.reshape(-1, *[1] * (start.ndim - 1)), start, world[name])
         return self._observe()
 
     def _state_dict(self) -> dict[str, Any]:

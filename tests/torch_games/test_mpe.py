@@ -148,6 +148,14 @@ def test_attributes_are_set_as_on_the_original(compile, monkeypatch):
     assert len(rows) == 3 * 2 and collector.compiled == compile
 
 
+def test_set_attr_refuses_a_new_size_or_a_bad_value():
+    collector = me.Collector(make("simple_spread"), None, frames_per_batch=3)
+    for name, value in [("N", 4), ("local_ratio", 2)]:
+        with pytest.raises(ValueError, match=name):
+            collector.set_attr(name, value)
+    assert vars(collector.env.scenario) == vars(make("simple_spread").scenario)
+
+
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_starts_follow_the_originals_law(name):
     """Each feature of the first state has the same law. So has their sum, which shows how they are related."""

@@ -25,14 +25,14 @@ def draw(scenario: Scenario, world: World, index: int) -> np.ndarray:
     kinds = [kind for kind in scenario.landmarks() for _ in range(kind.count)]
     for goal in world.goals[index].tolist():
         canvas.disc(landmarks[goal, 0], landmarks[goal, 1], kinds[goal].radius + 0.06, GOLD, 0.35)
-    for kind, (x, y) in sorted(zip(kinds, landmarks, strict=True), key=lambda pair: -pair[0].radius):
-        canvas.disc(x, y, kind.radius, kind.colour)
-
     teams = [team for team in scenario.teams() for _ in range(team.count)]
     for team, (x, y), (dx, dy) in zip(teams, position, velocity * world.dt, strict=True):
         for age in (1.2, 0.6):
             canvas.disc(x - age * dx, y - age * dy, team.radius * (1 - age / 5), team.colour, 0.15)
-        canvas.disc(x, y, team.radius, team.colour, 0.8)
+    bodies = zip([*kinds, *teams], [*landmarks, *position], strict=True)
+    for body, (x, y) in sorted(bodies, key=lambda pair: -pair[0].radius):  # No disc hides a smaller one.
+        canvas.disc(x, y, body.radius, body.colour, 0.9)
+
     speakers = [(x, y - team.radius) for team, (x, y) in zip(teams, position, strict=True) if team.speaks]
     for (x, top), message in zip(speakers, world.message[index].tolist(), strict=True):
         for word, loudness in enumerate(message):

@@ -1,7 +1,6 @@
 """The env that plays a scenario: its options, specs, actions and time limit."""
 
 from dataclasses import fields
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,15 +8,13 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marl_envs.counts import checked_count
 from marl_envs.games.game import Game, Outputs
 from marl_envs.games.mpe.drawing import draw
-from marl_envs.games.mpe.scenarios import SCENARIOS, Scenario, one_hot
+from marl_envs.games.mpe.scenarios import SCENARIOS, checked_option, one_hot
 from marl_envs.games.mpe.world import Physics, Team, World, each
 from marl_envs.specs import Binary, Bounded, Categorical, Composite, Spec, Unbounded
 
 MOVES = 5  # stay, left, right, down and up
-_LEAST = {"num_obstacles": 0, "num_forests": 0}  # Any other count is at least 1.
 
 
 class Mpe(Game[World]):
@@ -53,10 +50,11 @@ class Mpe(Game[World]):
         if render_mode not in (None, "rgb_array"):
             raise ValueError(f"render_mode must be None or 'rgb_array' in a torch game, got {render_mode!r}.")
         name = _without_version(name)
-        self.scenario = _take_scenario(SCENARIOS[name], options)
-        self.max_cycles = checked_count("max_cycles", max_cycles, 1)
-        self.continuous_actions = _checked("continuous_actions", continuous_actions, False)
-        self._has_state = state is None or _checked("state", state, True)
+        kind = SCENARIOS[name]
+        self.scenario = kind(**{field.name: options.pop(field.name) for field in fields(kind) if field.name in options})
+        self.max_cycles = checked_option("max_cycles", max_cycles, int)
+        self.continuous_actions = checked_option("continuous_actions", continuous_actions, bool)
+        self._has_state = state is None or checked_option("state", state, bool)
         own = {"max_cycles": self.max_cycles, "continuous_actions": self.continuous_actions, "state": self._has_state}
         super().__init__(f"mpe/{name}", vars(self.scenario) | own, num_envs, seed, **options)
 
@@ -157,22 +155,3 @@ def _without_version(name: str) -> str:
             return game
     known = [f"{game}_v{scenario.version}" for game, scenario in SCENARIOS.items()]
     raise ValueError(f"MPE has no torch game {name!r}. Its torch games are {known}, with or without the version.")
-
-
-def _take_scenario(kind: type[Scenario], options: dict[str, Any]) -> Scenario:
-    """Build a scenario from the `options` that are its own, and remove those from `options`."""
-    own = [field for field in fields(kind) if field.name in options]
-    return kind(**{field.name: _checked(field.name, options.pop(field.name), field.default) for field in own})
-
-
-def _checked(name: str, value: Any, default: Any) -> Any:
-    """Check an option by the type of its `default`: it is a switch, a count or a proportion."""
-    if isinstance(default, bool):
-        if value not in (True, False):
-            raise ValueError(f"{name} must be True or False, got {value!r}.")
-        return bool(value)
-    if isinstance(default, int):
-        return checked_count(name, value, _LEAST.get(name, 1))
-    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}.")
-    return float(value)

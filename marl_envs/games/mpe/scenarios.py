@@ -1,16 +1,29 @@
 """The nine games: who plays, what each agent sees, and what it is paid. A scenario's fields are its options."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import dataclass, fields, replace
+from numbers import Real
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from marl_envs.counts import checked_count
 from marl_envs.games.mpe.world import Bodies, Team, World, length, offsets, others
 
 RED, DARK_RED, GREEN, BLUE, GREY = (226, 92, 84), (150, 44, 48), (62, 168, 110), (72, 120, 214), (92, 98, 112)
 GOLD, PALE_GREEN = (236, 176, 52), (176, 220, 170)
+
+
+def checked_option(name: str, value: Any, kind: Any) -> Any:
+    """Return `value` as a `kind`: a bool is a switch, an int is a count, and a float is a proportion."""
+    if kind is int:
+        return checked_count(name, value, 0 if name in ("num_obstacles", "num_forests") else 1)
+    if kind is bool and value not in (True, False):
+        raise ValueError(f"{name} must be True or False, got {value!r}.")
+    if kind is float and not (isinstance(value, Real) and 0 <= float(value) <= 1):
+        raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}.")
+    return kind(value)
 
 
 @dataclass
@@ -20,6 +33,14 @@ class Scenario(ABC):
     version: ClassVar[int] = 3  # that of the original, which an id may name
     words: ClassVar[int] = 0  # the size of a message
     goals: ClassVar[int] = 0  # how many landmarks are drawn at the start of an episode, with replacement
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Check an option, whether the constructor or `set_attr` sets it."""
+        if kind := {field.name: field.type for field in fields(self)}.get(name):
+            value = checked_option(name, value, kind)
+        if (name == "N" or name.startswith("num_")) and vars(self).get(name, value) != value:
+            raise ValueError(f"{name} fixes the shapes of the specs, so it cannot change. Make a new env.")
+        super().__setattr__(name, value)
 
     @abstractmethod
     def teams(self) -> list[Team]:
