@@ -4,7 +4,8 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from marl_envs.tracing.compiled import CompiledFunction
 from marl_envs.tracing.engine import Engine
 from marl_envs.tracing.guard import StateGuard, describe
 from marl_envs.tracing.refusal import TRACED, NotCompilable
-from marl_envs.tracing.trace import unobserved
+from marl_envs.tracing.trace import StepTrace, unobserved
 from marl_envs.tracing.undo import noted_writes
 
 MAX_SIZES = 4  # Each size of minibatch is compiled for.
@@ -97,6 +98,9 @@ class _Update(CompiledFunction):
         sources = [*arguments.values(), *current.guard.tensors] if current else []
         if not (current and current.guard.is_intact() and current.graph.overlap(sources + minibatches[1:]) is None):
             return [] if (results := self._look_again(arguments)) is None else [results]
+        if self._audit_is_due(at_reset=False) and not self._passes_audit(current, arguments, at_reset=False):
+            return []
+        start = time.perf_counter()
         steady = all(kind == "returned" for kind, _ in current.graph.keys)
         done = current.graph.repeat(sources, minibatches if steady else minibatches[:1])
         self._count_compiled(len(done))
@@ -106,7 +110,17 @@ class _Update(CompiledFunction):
             done.append(self._run(current, arguments))
             if not (steady and self.compiled_steps > steps and self._in_force(arguments)):
                 break
+        self._until_audit -= time.perf_counter() - start
         return done
+
+    @contextlib.contextmanager
+    def _rehearsal(self, actions: Mapping[Any, Tensor], records: bool) -> Iterator[Callable[[], StepTrace]]:
+        try:
+            with super()._rehearsal(actions, records) as step:
+                yield step
+        finally:
+            for weight, gradient in zip(self._root.weights, self._root.gradients, strict=True):
+                weight.grad = gradient
 
     def _trace_and_learn(self, arguments: Mapping[Any, Tensor], setting: list[Any]) -> Any:
         """Trace one update and take it back, so that the graph takes it, as it does in a run that was never stopped.

@@ -281,6 +281,14 @@ def walk(
     return dict(found)
 
 
+def search(roots: Iterable[tuple[Path, Place]], inside: Callable[[Path, Place], dict[Any, Place]]) -> dict[Path, Place]:
+    """Walk as `walk` does, but let the caller say which places lie `inside` each one."""
+    found = list(roots)
+    for path, place in found:
+        found += [((*path, label), part) for label, part in inside(path, place).items()]
+    return dict(found)
+
+
 def refill(container: Any, content: Any) -> None:
     """Make a list, deque, set or dict hold the very objects in `content`. It is emptied only if its keys differ."""
     if len(container) != len(content) or not all(map(is_, container, content)):

@@ -1,7 +1,8 @@
 """Traces a step, reuses the compiled graph while it is valid, and otherwise runs the eager step."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,13 +10,15 @@ from torch import Tensor
 
 from marl_envs.tracing import kernels
 from marl_envs.tracing.engine import Engine
-from marl_envs.tracing.graphs import MAX_MISSES, Current, GraphCache, Limits
+from marl_envs.tracing.graphs import MAX_MISSES, Current, GraphCache, Limits, depends_on_machine
 from marl_envs.tracing.guard import StateGuard, describe
+from marl_envs.tracing.numbers import Numbers
 from marl_envs.tracing.program import Program
 from marl_envs.tracing.recorder import Branch, other_branch
 from marl_envs.tracing.refusal import NotCompilable
 from marl_envs.tracing.scope import Scope
 from marl_envs.tracing.trace import StepTrace, trace_step
+from marl_envs.tracing.undo import taken_back
 
 MAX_UNSETTLED = 5  # How many traces in a row may give no graph.
 
@@ -42,10 +45,13 @@ class CompiledFunction(GraphCache):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__init__(self.backend, state["_batch"], state["_device"])
         self.eager: Eager = state["eager"]
-        self._root, self._batch, self._scope = state["_root"], state["_batch"], Scope(self.engine())
-        self.reason, self.compiled_steps = state.get("reason"), state.get("compiled_steps", 0)
+        self._root, self._batch = state["_root"], state["_batch"]
+        self._scope, self.compiled_steps = Scope(self.engine(), Numbers(self._device)), state.get("compiled_steps", 0)
+        self.reason = None if depends_on_machine(state.get("reason") or "") else state.get("reason")
         self._branches: list[Branch] | None = None
         self._promising, self._unsettled = False, 0
+        self._rebound = False
+        """Whether some tensors have been replaced since the last step, as they are by a reset."""
 
     def engine(self) -> Engine:
         return Engine(constants=(CompiledFunction,))
@@ -63,9 +69,15 @@ class CompiledFunction(GraphCache):
             with self._stream():
                 return self.eager(actions)
         actions = {key: action.contiguous() for key, action in actions.items()}
-        if current := self._in_force(actions):
-            return self._run(current, actions)
-        return self._look_again(actions)
+        start = time.perf_counter()
+        if not (current := self._in_force(actions)):
+            return self._look_again(actions)
+        if self._audit_is_due(self._rebound):
+            passed = self._passes_audit(current, actions, self._rebound)
+            return self._run(current, actions) if passed else self(actions)
+        results = self._run(current, actions)
+        self._until_audit -= time.perf_counter() - start
+        return results
 
     def _setting(self, actions: Mapping[Any, Tensor]) -> list[Any]:
         modes = torch.get_default_dtype(), torch.is_autocast_enabled(self._device.type)
@@ -83,11 +95,14 @@ class CompiledFunction(GraphCache):
             and program.overlap([*actions.values(), *guard.tensors], [len(actions) + i for i in changed]) is not None
         ):
             return None
+        self._rebound = bool(changed)
         return self._current
 
     def _look_again(self, actions: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
         guard, setting = StateGuard(self._root, self._scope), self._setting(actions)
-        if (program := self._look_up(guard, setting)) is None:
+        if (program := self._look_up(guard, setting)) is None and self._learn_with_numbers(guard, actions, setting):
+            program = self._look_up(guard := StateGuard(self._root, self._scope), setting)
+        if program is None:
             return self._trace_and_learn(actions, setting)
         if refusal := program if isinstance(program, NotCompilable) else program.shared(actions, guard):
             return self._miss(actions, refusal)
@@ -112,6 +127,7 @@ class CompiledFunction(GraphCache):
                 results = self.eager(actions)
             self._misses += 2
             return results
+        self._scope.numbers.give_up()
         seen = self._trace(actions, all_work=False)
         if isinstance(cause, Program):
             other = other_branch(cause.branches, seen.recorder.branches)
@@ -123,6 +139,43 @@ class CompiledFunction(GraphCache):
     def _trace(self, actions: Mapping[Any, Tensor], all_work: bool) -> StepTrace:
         with self._stream():
             return trace_step(self.eager, actions, self._root, self._scope, self._batch, self._device, all_work)
+
+    @contextlib.contextmanager
+    def _rehearsal(self, actions: Mapping[Any, Tensor], records: bool) -> Iterator[Callable[[], StepTrace]]:
+        """Yield a function that traces a step or only runs it. On exit the step is taken back."""
+        given = (self.eager, actions, self._root, self._scope, self._batch, self._device)
+        with self._stream(), taken_back(self._root, self._scope, known=not records):
+            yield lambda: trace_step(*given, all_work=True, records=records)
+
+    def _passes_audit(self, current: Current, actions: Mapping[Any, Tensor], at_reset: bool) -> bool:
+        """Take the next step both ways and take it back. Fall back if they differ."""
+        program, guard, _ = current
+        with self._auditing(at_reset):
+            try:
+                with self._rehearsal(actions, records=False) as step:
+                    program.audit([*actions.values(), *guard.tensors], step, program.check)
+            except NotCompilable as refusal:
+                self.fall_back(f"the step {refusal}")
+            except Exception:  # The real step raises this too, as for a bad action.
+                self.log.debug("An audit failed", exc_info=True)
+        return self.reason is None
+
+    def _learn_with_numbers(self, guard: StateGuard, actions: Mapping[Any, Tensor], setting: list[Any]) -> bool:
+        """Try to make a program that takes the numbers that have changed as inputs, and return whether that worked."""
+        numbers = self._scope.numbers
+        if not (numbers.notice(guard.values) or guard.numbers):
+            return False
+        with contextlib.suppress(Exception):  # An ordinary trace follows, and names the cause.
+            for _ in range(MAX_UNSETTLED if self._compiles else 0):
+                with self._rehearsal(actions, records=True) as step:
+                    if (seen := step()).recorder.refusal or not seen.new_code:
+                        if seen.recorder.refusal or seen.after.difference(seen.before):
+                            break
+                        self._learn(seen, setting)
+                        self._current = None
+                        return True
+        numbers.give_up()
+        return False
 
     def _trace_and_learn(self, actions: Mapping[Any, Tensor], setting: list[Any]) -> dict[Any, Tensor]:
         first = not self._scope.codes

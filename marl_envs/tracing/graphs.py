@@ -16,8 +16,15 @@ from marl_envs.tracing.recorder import MAX_NODES, TOO_LARGE
 from marl_envs.tracing.refusal import NotCompilable, summary
 
 MAX_MISSES = 16
+_AUDITED_RESETS = 2
+_AUDIT_SPACING = 100  # After those, the graph runs for at least this many times as long as an audit has taken.
 _KEEPS_CHANGING = "reads {}, which keeps changing"
 _Built = TypeVar("_Built")
+
+
+def depends_on_machine(reason: str) -> bool:
+    """Return whether a step that fell back for this reason may compile elsewhere, so that a copy should try again."""
+    return reason.startswith(("no C++ compiler", "Triton is not", "the step could not be compiled"))
 
 
 class Limits(NamedTuple):
@@ -61,16 +68,31 @@ class GraphCache:
     def __init__(self, backend: kernels.Backend, batch: int, device: torch.device) -> None:
         self.reason: str | None = None
         self._device, self._library = device, kernels.Library(backend, batch, device)
-        self._programs: dict[tuple[Any, ...], Any] = {}
+        self._graphs: dict[tuple[Any, ...], Any] = {}
         self._current: Current | None = None
         self._changed: Path | None = None
         self._misses = self._trace_time = self._compiles = 0
+        self._resets_to_audit, self._audit_interval = _AUDITED_RESETS, 0.0
+        self._until_audit = 0.0
+        """For how many more seconds the graph may run before the next audit."""
 
     def fall_back(self, reason: str) -> None:
         """Stop compiling for good, with one warning."""
         if self.reason is None:
-            self.reason, self._programs, self._current = reason, {}, None
+            self.reason, self._graphs, self._current = reason, {}, None
             warnings.warn(f"{self.owner} goes on uncompiled: {reason}.", stacklevel=2)
+
+    def _audit_is_due(self, at_reset: bool) -> bool:
+        return self._until_audit <= 0 or (at_reset and self._resets_to_audit > 0)
+
+    @contextlib.contextmanager
+    def _auditing(self, at_reset: bool) -> Iterator[None]:
+        """Time an audit, and if it passes, put off the next one. An audit changes no data, so time may decide this."""
+        start = time.perf_counter()
+        yield
+        growth = 2 if self._until_audit <= 0 else 1
+        self._audit_interval = max(growth * self._audit_interval, _AUDIT_SPACING * (time.perf_counter() - start))
+        self._until_audit, self._resets_to_audit = self._audit_interval, self._resets_to_audit - at_reset
 
     def _count_compiled(self, steps: int) -> None:
         self._misses, self._trace_time = max(0, self._misses - steps), max(0, self._trace_time - steps)
@@ -85,13 +107,13 @@ class GraphCache:
         if self._current is not None:
             self._changed = guard.difference(self._current.guard) or self._changed
         self._current = None
-        return self._programs.get((*setting, *guard.signature.items()))
+        return self._graphs.get((*setting, *guard.outcomes, *guard.signature.items()))
 
     def _keep(self, graph: _Built, guard: StateGuard, setting: list[Any]) -> _Built:
         """Keep a graph for this state, or a refusal if a step from this state has to be eager."""
-        if len(self._programs) >= self.limits.graphs:
-            del self._programs[next(iter(self._programs))]
-        self._programs[*setting, *guard.signature.items()] = graph
+        if len(self._graphs) >= self.limits.graphs:
+            del self._graphs[next(iter(self._graphs))]
+        self._graphs[*setting, *guard.outcomes, *guard.signature.items()] = graph
         return graph
 
     def _build(self, parts: list[kernels.Part], guard: StateGuard, link: Callable[[], _Built]) -> _Built:
@@ -114,9 +136,9 @@ class GraphCache:
 
     def _compile(self, parts: list[kernels.Part], size: int, guard: StateGuard) -> None:
         why = guard.blame(" again, since {} changed", self._changed).what if self._changed and self._compiles else ""
-        self._compiles += 1
         level = logging.WARNING if self.backend is kernels.compiled else logging.DEBUG  # A warning shows by default.
         self.log.log(level, "Compiling %s%s: %d operations. Later runs load it from a cache.", self.name, why, size)
         start = time.perf_counter()
         self._library.build(parts)
+        self._compiles += 1
         self.log.info("Compiled %s in %.1f s.", self.name, time.perf_counter() - start)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.tracing import cuda, internals, kernels
+from marl_envs.tracing.graphs import plain_modes
 from marl_envs.tracing.refusal import NotCompilable
 from marl_envs.tracing.trace import StepTrace
 from marl_envs.tracing.writeback import WriteBack, any_other_way
@@ -43,6 +44,14 @@ class Program(WriteBack):
         own = all(memory.count(tensor.untyped_storage().data_ptr()) == 1 for tensor in outputs if tensor.numel())
         if not (own and all(tensor.is_contiguous() for tensor in outputs)):
             raise NotCompilable("gave results that share memory once compiled", "")
+
+    def check(self) -> None:
+        """Run the graph on the `examples` with new draws, and compare it with the eager step, if it can take that."""
+        inputs = self.inputs([*self.examples.values(), *(draw.again() for draw in self.draws)])
+        with contextlib.suppress(RuntimeError, IndexError), plain_modes(self.device):
+            outputs = self.kernel(list(inputs))
+            if not (self.branches and outputs[-1].item()):
+                self.require_agreement(outputs, inputs)
 
     def inputs(self, sources: Sequence[Tensor] | dict[int, Tensor]) -> list[Tensor]:
         """Pick the graph's inputs from the sources followed by the draws."""

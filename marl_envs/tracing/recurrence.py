@@ -59,7 +59,15 @@ class Recurrence(WriteBack):
         """For each source that is edited in place, the cells that hold each `Edit`."""
         self._cells_of_values = list(map([*self.cells, *in_place].index, stored))
         self.parts = kernels.partition([each.node for each in (*self.cells, *self.row)])
-        self.finish(trace, [*(ends[i] for i in changed), *(results[key] for key in kept)])
+        self.finish(trace)
+
+    def _left_by(self, trace: StepTrace) -> list[tuple[Any, Tensor]]:
+        ends = [
+            *((key, trace.results[key]) for key in trace.actions),
+            *zip(trace.after.tensor_paths, trace.after.tensors, strict=True),
+        ]
+        rows = [(key, trace.results[key]) for key in self.columns]
+        return [*super()._left_by(trace), *(ends[i] for i in self.carried), *rows]
 
     def _edits_in_place(self, recorder: Recorder, last: dict[int, Value]) -> dict[int, list[list[Stored]]]:
         """Return the edits of each source that the step changes only through edits, and reads only through indices."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from marl_envs.tracing import cuda, kernels
 from marl_envs.tracing.graph import Node, Stored
+from marl_envs.tracing.graphs import plain_modes
 from marl_envs.tracing.recurrence import Recurrence
 from marl_envs.transfer import ALIGNMENT, Packing
 
@@ -80,10 +81,17 @@ class Repeater:
             if torch.backends.cuda.is_built():
                 self._step = cuda.captured(self._step, self._device)
             self._next.zero_()  # Then only a replay that works can pass the check.
-            self.load(recurrence.examples)
-        self._step()
-        self.load(recurrence.examples)
-        recurrence.verify(self._outputs, self._inputs)
+        self.check(draws=False)
+
+    def check(self, draws: bool = True) -> None:
+        """Take a step from the recurrence's `examples`, and refuse the graph if the eager step gave other results."""
+        with plain_modes(self._device):
+            self.load(self.recurrence.examples)
+            if draws:
+                self._draw()
+            self._step()
+            self.load(self.recurrence.examples)
+            self.recurrence.verify(self._outputs, self._inputs)
 
     def _room(self, source: int, node: Node) -> Tensor:
         if (cell := self.recurrence.carried.get(source)) is not None:

@@ -51,28 +51,30 @@ def jittered_kernel(parts: Sequence[kernels.Part], batch: int, device: torch.dev
     return library.link(parts)
 
 
-def agree(got: Sequence[Tensor], expected: Sequence[Tensor], rerun: Callable[[], Sequence[Tensor]]) -> bool:
-    """Return whether rounding explains every element in which `got` differs from `expected`.
+def disagreement(
+    got: Sequence[Tensor], expected: Sequence[Tensor], rerun: Callable[[], Sequence[Tensor]]
+) -> int | None:
+    """Return the first tensor of `got` that differs from `expected` by more than rounding explains, if any.
 
     `rerun` computes the same tensors with the `jittered` backend. It is called only if some element needs it.
     """
     excess: dict[int, Tensor] = {}
     for i, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            return False
+            return i
         allowed = TOLERANCE * (1 + theirs.detach().abs().nan_to_num(0, 0)) if theirs.is_floating_point() else None
         excess[i] = _distance(ours, theirs) - (0 if allowed is None else allowed.cpu())
     first: Sequence[Tensor] = ()
     for _ in range(_MAX_RUNS):
         if not any((gap > 0).any() for gap in excess.values()):
-            return True
+            return None
         first, again = first or rerun(), rerun()
         excess = {
             i: gap.masked_fill(gap <= _MARGIN * _distance(again[i], first[i]), 0)
             for i, gap in excess.items()
             if (gap > 0).any()
         }
-    return False
+    return next((i for i, gap in excess.items() if (gap > 0).any()), None)
 
 
 def _distance(a: Tensor, b: Tensor) -> Tensor:

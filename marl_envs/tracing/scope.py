@@ -15,6 +15,7 @@ import torch
 from marl_envs.objects.code import instructions, names
 from marl_envs.objects.places import Path, Place, is_attribute, kind_of
 from marl_envs.tracing.engine import Engine
+from marl_envs.tracing.numbers import Numbers
 from marl_envs.tracing.refusal import NotCompilable, module_at
 
 # What these packages compute depends on their arguments alone, so neither their globals nor their classes are watched.
@@ -55,8 +56,8 @@ def _inherited_names(cls: type) -> frozenset[str]:
 class Scope:
     """All the code that the steps seen so far have run. An attribute that none of it names cannot affect the step."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, numbers: Numbers | None = None) -> None:
+        self.engine, self.numbers = engine, numbers or Numbers(torch.device("cpu"))
         self.codes: dict[types.CodeType, str] = {}
         self.namespaces: dict[types.CodeType, dict[str, Any]] = {}
         """The globals of each piece of code in a watched module."""

@@ -19,6 +19,7 @@ from marl_envs.tracing import internals
 from marl_envs.tracing.graph import leaves
 from marl_envs.tracing.guard import StateGuard
 from marl_envs.tracing.masks import Masks
+from marl_envs.tracing.numbers import Number
 from marl_envs.tracing.recorder import Recorder, Stream
 from marl_envs.tracing.refusal import TRACED, NotCompilable
 from marl_envs.tracing.rewrites import REWRITES
@@ -85,19 +86,24 @@ class _Observer(TorchFunctionMode):
                 recorder.paused = False
                 self.skipped_work |= not near
                 return near
-            name, operations, given = getattr(func, "__name__", ""), recorder.operations, args
-            if name in _REWRITTEN and func in REWRITES:  # noqa: SIM102
-                if (result := REWRITES[func](*args, **kwargs)) is not None:
-                    return result
-            if func is Tensor.__bool__ and args[0].dtype != torch.bool:
-                args = (self.masks.call(Tensor.ne, (args[0], 0), {}),)  # This is a branch, not a read.
-            recorder.guarded(self._check, name, args, kwargs)
-            result = self.masks.call(func, args, kwargs)
-            if name in _TO_NUMBER and recorder.operations == operations:
-                recorder.guarded(self._check, "tolist", given, kwargs)
-            return result
+            if self._scope.numbers.changing and any(True for _ in leaves((args, kwargs), Number)):
+                return self._scope.numbers.call(self._call, func, args, kwargs)
+            return self._call(func, args, kwargs)
         finally:
             sys.setprofile(None if recorder.refusal else profiler)
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorder = self._recorder
+        name, operations, given = getattr(func, "__name__", ""), recorder.operations, args
+        if name in _REWRITTEN and func in REWRITES and (result := REWRITES[func](*args, **kwargs)) is not None:
+            return result
+        if func is Tensor.__bool__ and args[0].dtype != torch.bool:
+            args = (self.masks.call(Tensor.ne, (args[0], 0), {}),)  # This is a branch, not a read.
+        recorder.guarded(self._check, name, args, kwargs)
+        result = self.masks.call(func, args, kwargs)
+        if name in _TO_NUMBER and recorder.operations == operations:
+            recorder.guarded(self._check, "tolist", given, kwargs)
+        return result
 
     def _check(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if name in _ESCAPES:
@@ -126,7 +132,7 @@ class _Observer(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def profiled(profile: Callable[..., None]) -> Iterator[None]:
+def profiled(profile: Callable[..., None] | None) -> Iterator[None]:
     """Make `profile` this thread's profiler, and afterwards put back the one that was there."""
     previous: Any = sys.getprofile()
     collecting = gc.isenabled()
@@ -140,6 +146,11 @@ def profiled(profile: Callable[..., None]) -> Iterator[None]:
             previous.enable()
         if collecting:
             gc.enable()
+
+
+def without_dynamo() -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which a `torch.compile`d module runs as it was written."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -188,14 +199,16 @@ def trace_step(
     device: torch.device,
     all_work: bool = False,
     answers: Mapping[str, bool] | None = None,
+    records: bool = True,
 ) -> StepTrace:
     """Call `step(actions)` once, record it, and add its code to `scope`.
 
     `root` is the object that holds the step's state. With `all_work`, the engine's pre-checks skip nothing. The
-    branches that are named in `answers` go that way, whatever their tensors say.
+    branches that are named in `answers` go that way, whatever their tensors say. Without `records` the step only
+    runs, as it does in an audit.
     """
     actions = {key: action.view_as(action) for key, action in actions.items()}  # Two groups may be given one tensor.
-    known = len(scope.codes)
+    known, formulas = len(scope.codes), len(scope.numbers.tensors)
     before = StateGuard(root, scope, everything=not known)
     if known:
         before.separate()
@@ -206,10 +219,17 @@ def trace_step(
         stack.callback(_RECORDER.reset, _RECORDER.set(recorder))
         stack.enter_context(_without_numpy_draws(recorder, scope))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The other kernels draw, and assume certain strides.
-        with internals.Intercept(recorder.run), observer, profiled(observer.profile):
+        stack.enter_context(without_dynamo())
+        if records:
+            stack.enter_context(scope.numbers.standing_in(before.numbers))
+            stack.enter_context(internals.Intercept(recorder.run))
+        else:
+            recorder.refuse(NotCompilable("is not recorded", ""))
+        with observer, profiled(observer.profile if records else None):
             results = step(actions)
     if len(scope.codes) > known:
         scope.foresee()
     after = StateGuard(root, scope, everything=not known)
     observer.masks.refuse_kept([*after.tensors, *results.values()])
-    return StepTrace(actions, results, recorder, before, after, observer.skipped_work, len(scope.codes) > known)
+    new_code = len(scope.codes) > known or len(scope.numbers.tensors) > formulas
+    return StepTrace(actions, results, recorder, before, after, observer.skipped_work, new_code)

@@ -1,4 +1,4 @@
-"""Takes back what some code has written into tensors."""
+"""Takes back what some code has done to tensors and to Python objects."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,8 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from marl_envs import rng
+from marl_envs.objects.code import Reach
+from marl_envs.objects.places import Path, Place, attributes, kind_of, walk
+from marl_envs.objects.snapshot import Snapshot
 from marl_envs.tracing import internals
 from marl_envs.tracing.graph import leaves
+from marl_envs.tracing.graphs import GraphCache
+from marl_envs.tracing.guard import StateGuard
+from marl_envs.tracing.scope import Scope
 
 
 @contextlib.contextmanager
@@ -37,8 +44,21 @@ def noted_writes() -> Iterator[Callable[[], None]]:
 
 
 @contextlib.contextmanager
-def writes_undone() -> Iterator[None]:
-    """Take back the writes on exit."""
-    with contextlib.ExitStack() as afterwards, noted_writes() as undo:
+def taken_back(root: Any, scope: Scope, known: bool) -> Iterator[Reach | None]:
+    """On exit, put back the global generators and all that a step can reach from `root`.
+
+    Unless the step's code is `known`, that includes whatever a search of code that has not run leads to.
+    """
+
+    def is_state(_: Path, value: Any) -> bool:  # Of the tensors, only those that the step writes are copied.
+        skipped = ("tensor", "object") if known else ("tensor",)  # Another thread may set an object's other attributes.
+        return kind_of(value) not in skipped and not issubclass(type(value), (GraphCache, *scope.engine.constants))
+
+    reach = None if known else Reach({"": root}, scope.attributes, enter=lambda path, at: is_state(path, at.get()))
+    places = StateGuard(root, scope).places | (reach.places if reach else {})
+    marked = {path: attributes(at.get()) for path, at in places.items() if reach and kind_of(at.get()) == "tensor"}
+    before = Snapshot(places | walk(((*path, "."), Place.of(own)) for path, own in marked.items() if own), is_state)
+    with contextlib.ExitStack() as afterwards, rng.forked(), noted_writes() as undo:
+        afterwards.callback(before.restore)
         afterwards.callback(undo)
-        yield
+        yield reach

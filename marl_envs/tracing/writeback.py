@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from marl_envs import rng
+from marl_envs.objects.snapshot import equal
 from marl_envs.tracing import internals, kernels, rounding, views
 from marl_envs.tracing.graph import Graph, Node, aten
 from marl_envs.tracing.guard import StateGuard
@@ -19,6 +21,7 @@ from marl_envs.tracing.trace import StepTrace
 from marl_envs.tracing.views import Buffer, Move
 
 SHARED = "writes in place to {}, which shares its memory with another tensor"
+_MAX_COPIED = 2**22  # An audit copies no more bytes of a tensor than this only to see that it stays the same.
 
 
 class WriteBack:
@@ -41,8 +44,10 @@ class WriteBack:
         self.draws, self.branches = recorder.draws, recorder.branches
         self.slots = [i for i, tensor in enumerate(after.tensors) if tensor is not before.tensors[i]]
         """The guard's tensors that the step replaces."""
-        left = [*map(trace.results.__getitem__, keys), *(after.tensors[i] for i in self.slots)]
-        wanted = list(map(recorder.view, left))
+        self._rebuilt = after.rebuilt(before, self.slots)
+        wanted = list(
+            map(recorder.view, [*(trace.results[key] for key in keys), *(after.tensors[i] for i in self.slots)])
+        )
         self.replaced = {offset + i for i in self.slots}
         if repeats:
             self.replaced |= {i for i, (key, old) in enumerate(trace.actions.items()) if trace.results[key] is not old}
@@ -71,13 +76,46 @@ class WriteBack:
         read = {id(recorder.sources[i]) for i in recorder.inputs}
         twins = {offset + i for i in before.pinned if id(before.tensors[i]) in read}
         self._unread = (self.replaced | twins) - recorder.inputs.keys()
-        self._expected = [*left, *map(recorder.sources.__getitem__, self.written)]
         self._generators: dict[Stream, set[torch.Generator | str]] = defaultdict(set)
         for draw in self.draws:
             default = "torch" if draw.device.type == "cpu" else str(draw.device)
             self._generators[draw.stream].add(draw.generator or default)
 
-    def finish(self, trace: StepTrace, also_expected: Sequence[Tensor] = ()) -> None:
+    def _left_by(self, trace: StepTrace) -> list[tuple[Any, Tensor]]:
+        """Return what an eager step has computed, with the key or the path of each, in the order of `ends` below."""
+        names, after = [*trace.actions, *trace.after.tensor_paths], trace.after
+        left = [(key, trace.results[key]) for key in self.keys]
+        left += [(after.tensor_paths[i], after.tensors[i]) for i in self.slots]
+        return left + [(names[i], trace.recorder.sources[i]) for i in self.written]
+
+    def _expect(self, trace: StepTrace, examples: dict[int, Tensor]) -> None:
+        self._expected = [(name, tensor.detach().clone()) for name, tensor in self._left_by(trace)]
+        self._guard, self.examples = trace.after, examples
+        """The sources as they were before the eager step."""
+
+    def audit(self, sources: Sequence[Tensor], step: Callable[[], StepTrace], check: Callable[[], None]) -> None:
+        """Take a step from `sources` both ways, with the same draws, and refuse the graph if they differ.
+
+        `step` takes the eager step, which the caller takes back. `check` runs the graph and calls `require_agreement`.
+        """
+        small = {i for i, (start, stop) in enumerate(map(_span, sources)) if start and stop - start <= _MAX_COPIED}
+        olds = list(sources)
+        for i in small.union(self._overwritten, self.replaced):
+            olds[i] = olds[i].detach().clone(memory_format=torch.contiguous_format)
+        states, trace = self.generator_states(), step()
+        after, offset = trace.after, len(trace.actions)
+        written = {id(sources[i]) for i in self.written}  # One parameter may be in several places.
+        changes = self.replaced | {i for i, each in enumerate(sources) if id(each) in written}
+        pairs = enumerate(zip(after.tensor_paths, after.tensors, olds[offset:], strict=False), offset)
+        others = (path for i, (path, new, old) in pairs if i not in changes and not equal(new, old))
+        if (path := after.difference(trace.before) or next(others, None)) is None:
+            self._expect(trace, dict(enumerate(olds)))
+            self.generator_states(states)
+            check()
+        elif threading.active_count() == 1:  # Otherwise a learner may just have changed the weights.
+            raise after.blame("changes {} only when it is not compiled", path)
+
+    def finish(self, trace: StepTrace) -> None:
         """Keep copies of what the step began and ended with, and refuse a graph that could not be written back."""
         recorder, after = trace.recorder, trace.after
         if recorder.unwatched:
@@ -86,10 +124,10 @@ class WriteBack:
             if shared := self.shared(trace.actions, guard):
                 raise shared
         for i in after.pinned.intersection(self.slots):
-            raise after.blame("replaces {}, which is in a tuple or a class, or needs gradients", after.tensor_paths[i])
-        self._expected = [each.detach().clone() for each in (*self._expected, *also_expected)]
-        self.examples = {source: copy for source, (_, _, copy) in recorder.inputs.items()}
-        """The sources that the traced step used, as they were before it."""
+            raise after.blame(
+                "replaces {}, which is in a tuple or a class, or has attributes or gradients", after.tensor_paths[i]
+            )
+        self._expect(trace, {source: copy for source, (_, _, copy) in recorder.inputs.items()})
 
     def shared(self, arguments: Mapping[Any, Tensor], guard: StateGuard) -> NotCompilable | None:
         """Return the refusal for an `overlap`, if there is one."""
@@ -119,6 +157,8 @@ class WriteBack:
         if self.written:
             internals.copy_each([sources[i] for i in self.written], values[: len(self.written)])
         made = self._made(values, sources)
+        if self._rebuilt:
+            guard.renew(self._rebuilt)
         holders, keys, tensors = guard.holders, guard.keys, guard.tensors
         for i, tensor in zip(self.slots, made[len(self.keys) :], strict=False):
             tensors[i] = holders[i][keys[i]] = tensor
@@ -127,9 +167,9 @@ class WriteBack:
     def require_agreement(
         self, outputs: Sequence[Tensor], inputs: list[Tensor], read: Callable[..., Any] = list
     ) -> None:
-        """Refuse a graph whose `outputs`, for the `inputs` of the traced step, are not what that step computed.
+        """Refuse a graph whose `outputs`, for the `inputs` of an eager step, are not what that step computed.
 
-        `read` turns the outputs into `values`, followed by the tensors that match `also_expected`.
+        `read` turns the outputs into `values`, followed by what a subclass adds to `_left_by`.
         """
 
         def ends(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -139,9 +179,14 @@ class WriteBack:
             return made[: len(self._expected)]
 
         jittered = functools.cache(lambda: rounding.jittered_kernel(self.parts, self.graph.batch, self.device))
-        if not rounding.agree(ends(outputs), self._expected, lambda: ends(jittered()(list(inputs)))):
-            raise NotCompilable("gave other results once compiled", "")
-        self._expected, self.examples = [], {}
+        got, expected = ends(outputs), self._expected
+        wrong = rounding.disagreement(got, [each for _, each in expected], lambda: ends(jittered()(list(inputs))))
+        guard, self._expected, self.examples = self._guard, [], {}
+        if wrong is not None:
+            name = expected[wrong][0]
+            if name not in guard.places:  # It is the key of a result, and the key in the data comes last.
+                name = (repr(name[-1] if isinstance(name[-1], tuple) else name),)
+            raise guard.blame("gave other results once compiled, in {}", name)
 
     def generator_states(self, states: Sequence[Tensor] | None = None) -> list[Tensor]:
         """Return the states of the generators that the step draws from. With `states`, first put those back."""

@@ -233,7 +233,7 @@ def test_a_trainers_own_counters_cause_no_new_trace():
     for _ in range(3):
         trainer.results.append(next(fused))
         trainer.steps += 1
-    assert fused.compiled and len(fused._fused._programs) == 1
+    assert fused.compiled and len(fused._fused._graphs) == 1
 
 
 class IgnoresTheMask(Walkers):

@@ -9,7 +9,7 @@ from vmas.scenarios.mpe.simple import Scenario as Simple
 
 import marl_envs as me
 from benchmarks.vmas_precheck import without_precheck
-from marl_envs.tracing.paths import show
+from marl_envs.objects.places import show
 from marl_envs_adapters import VmasEnv
 from marl_envs_adapters.vmas import state
 from tests.adapters.vmas.compiled.test_scenarios import ASIDE

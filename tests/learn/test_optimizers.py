@@ -111,10 +111,10 @@ def assert_alike(fast, plain, seed, compiles=True):
 def test_an_ordinary_update_is_the_plain_one(kind, seed):
     fast, plain = Trainer(seed, kind), Trainer(seed, kind)
     assert_alike(fast, plain, 0)
-    graphs = len(fast.graph._programs)
+    graphs = len(fast.graph._graphs)
     for batch in (1, 2):
         assert_alike(fast, plain, batch)
-    assert fast.graph.compiled_steps >= 8 and len(fast.graph._programs) == graphs
+    assert fast.graph.compiled_steps >= 8 and len(fast.graph._graphs) == graphs
 
 
 @pytest.mark.slow

@@ -30,7 +30,8 @@ def _is_contact_stage(frame: FrameType) -> bool:
 VMAS = Engine(
     packages=("vmas.simulator.",),
     foreseen=("vmas.simulator.core", "vmas.simulator.physics", "vmas.simulator.utils"),
-    unread=frozenset({"action_space", "observation_space", "viewer", "text_lines"}),
+    # The last is a mark that the sandbox puts on its copies of tensors.
+    unread=frozenset({"action_space", "observation_space", "viewer", "text_lines", "aliased"}),
     constants=(ScenarioRng,),
     is_precheck=_is_precheck,
     starts_stage=_is_contact_stage,

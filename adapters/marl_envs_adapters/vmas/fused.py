@@ -14,8 +14,9 @@ from torch import Tensor
 from marl_envs.envs.declared import declarations_of
 from marl_envs.envs.run_state import Options
 from marl_envs.leaves import Key
-from marl_envs.objects.places import Path, Place
+from marl_envs.objects.places import Path, Place, show
 from marl_envs.saving import State
+from marl_envs.tracing.refusal import NotCompilable
 from marl_envs.tracing.scope import Scope
 from marl_envs.tracing.support import EnvSupport
 from marl_envs.tracing.trace import drawing_from, unobserved
@@ -109,6 +110,8 @@ class FusedVmas(EnvSupport):
         self._stream = functools.partial(env._stream.installed, env._stream.torch_names)
         self._reserve: Reserve | None = None
         self._paths: list[Path] = []
+        self._inputs: dict[Path, Tensor] = {}
+        """The tensors that a reset reads, as they were before the traced step."""
         self._filled = False
         self._room = env.batch_size[0] * min(32, max(8, 2**15 // env.batch_size[0]))
 
@@ -180,6 +183,10 @@ class FusedVmas(EnvSupport):
 
     def step(self, actions: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
         env = self.env
+        if self._scope is not None:
+            with unobserved():
+                found = env._scenario_info.find()
+                self._inputs = {path: found[path].get() for path in env._resets.inputs() if path in found}
         with env._stream.installed() if self._scope is None else drawing_from(self._stream, self._scope):
             results: dict[Key, Tensor] = env._eager(actions)
         return results
@@ -187,6 +194,9 @@ class FusedVmas(EnvSupport):
     def reset(self, mask: Tensor) -> dict[Key, Tensor]:
         """Reset the envs under `mask`, `[B, 1]`, in a traced step."""
         reserve = cast(Reserve, self._reserve)
-        with unobserved():
+        with unobserved() as recorder:
             found = self.env._scenario_info.find()
+            for path, old in self._inputs.items():
+                if found[path].get() is not old or recorder.was_written(old):
+                    raise NotCompilable(f"changes {show(path)}, so that starts cannot be drawn ahead", "")
         return reserve.take(mask[:, 0], [found[path] for path in self._paths])

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,11 +18,11 @@ from marl_envs.leaves import CPU
 from marl_envs.saving import State
 from marl_envs.tracing import kernels
 from marl_envs.tracing.cpu.transpose import copy_steps
-from marl_envs.tracing.graphs import MAX_MISSES, Current, GraphCache, Limits, plain_modes
+from marl_envs.tracing.graphs import MAX_MISSES, Current, GraphCache, Limits, depends_on_machine, plain_modes
 from marl_envs.tracing.guard import StateGuard
 from marl_envs.tracing.recorder import other_branch
 from marl_envs.tracing.refusal import NotCompilable
-from marl_envs.tracing.repeater import Repeater
+from marl_envs.tracing.repeater import Repeater, Run
 from marl_envs.transfer import moved
 from marl_envs.workers import heartbeat, without_timeout
 
@@ -81,16 +82,23 @@ class FusedRollout(GraphCache):
         self._step.support.load_state_dict(None)
 
     def state_dict(self) -> State:
-        parts = {"reason": self.reason, "starts": self._step.support.state_dict()}
+        parts: State = {"reason": self.reason, "starts": self._step.support.state_dict()}
+        numbers = self._step.scope.numbers
+        parts["numbers"] = [[path, value, numbers.changing.get(path)] for path, value in numbers.last.items()]
         return parts | {key: getattr(self, name) for key, name in _SAVED.items()}
 
     def load_state_dict(self, state: State | None) -> None:
         """Go on from `state`, which is None if the saved collector was not compiled."""
         self.restart()
-        if state is not None:
+        reason = (state and state["reason"]) or "the step"
+        # What ruled out compiling before the first step, or failed on the other machine, is found out anew.
+        if state is not None and reason.startswith("the step") and not depends_on_machine(reason):
+            numbers, saved = self._step.scope.numbers, state.get("numbers", ())
+            numbers.last = {path: value for path, value, _ in saved}
+            numbers.changing = {path: is_input for path, _, is_input in saved if is_input is not None}
             vars(self).update({name: state[key] for key, name in _SAVED.items()})
             self._step.support.load_state_dict(state["starts"])
-            self._forced, self._programs, self._current = self._answers, {}, None
+            self._forced, self._graphs, self._current = self._answers, {}, None
             if state["reason"] is not None:
                 self.fall_back(state["reason"])
 
@@ -108,7 +116,7 @@ class FusedRollout(GraphCache):
             return
         with (
             self._step.support.standing_by(),
-            self._step.reading_code(loop) if self._starting else contextlib.nullcontext(),
+            self._step.reading_code() if self._starting else contextlib.nullcontext(),
         ):
             trace_error, self._trace_error = self._trace_error, None
             yield
@@ -154,7 +162,7 @@ class FusedRollout(GraphCache):
             self.fall_back(f"the step {refusal}")
             return
         self.log.info("Resets are left out of the compiled step, which %s.", refusal)
-        self._resets, self._misses, self._programs, self._current = False, 0, {}, None
+        self._resets, self._misses, self._graphs, self._current = False, 0, {}, None
         self._step.forget_code()
 
     def _count(self, steps: int, ends: int) -> None:
@@ -174,20 +182,20 @@ class FusedRollout(GraphCache):
         times: range,
     ) -> Played | None:
         repeater, guard, setting = current
-        sources, steps = [*carry.values(), *guard.tensors], 0
-        with plain_modes(self._device):
-            repeater.load(sources)
-        while True:
-            with plain_modes(self._device):
-                run = repeater.run(min(len(times) - steps, self._stride))
-            if run.steps:
-                buffer.write_steps(times[steps], {key: rows for (_, key), rows in run.rows.items()}, self._copy)
-            steps += run.steps
-            stopped = run.missed or run.paused
-            if self._device.type != "cpu":  # On a GPU, the steps after a stop are launched for nothing.
-                self._stride = max(run.steps, 1) if stopped else min(2 * self._stride, MAX_STEPS)
-            if stopped or steps == len(times):
-                break
+        recurrence, sources = repeater.recurrence, [*carry.values(), *guard.tensors]
+        states = recurrence.generator_states()
+        try:
+            steps, run, first_end = self._repeat(repeater, sources, buffer, times)
+            cells, at_reset = repeater.cells, first_end is not None and setting[0]
+            if steps and self._audit_is_due(at_reset):
+                cells, later = [cell.clone() for cell in cells], recurrence.generator_states()
+                recurrence.generator_states(states)
+                with self._auditing(at_reset), without_timeout():
+                    self._step.audit(loop, policy, carry, repeater, setting[0], first_end if at_reset else steps - 1)
+                recurrence.generator_states(later)
+        except BaseException:  # These steps are not kept, so they will be played again.
+            recurrence.generator_states(states)
+            raise
         self.steps += steps
         self._count_compiled(steps)
         self._misses, self._eager_next = self._misses + 2 * run.missed, run.missed
@@ -195,14 +203,37 @@ class FusedRollout(GraphCache):
             if self._misses > MAX_MISSES:  # Trace the step, to see which of its branches has turned.
                 with contextlib.suppress(Unsettled):
                     now = self._step.trace(loop, policy, carry, setting[0], {})
-                    if other := other_branch(repeater.recurrence.branches, now.branches):
+                    if other := other_branch(recurrence.branches, now.branches):
                         raise other
                 raise NotCompilable("branches on a tensor's value, and not always the same way", "")
             return None
-        ends = repeater.recurrence.commit(repeater.cells, sources, guard)
+        ends = recurrence.commit(cells, sources, guard)
         ends |= moved({key: each for key, each in ends.items() if key[0] == "host"}, CPU)
         self._step.resume(loop, ends, steps)
         return Played(steps, ends[IDS].numpy().copy(), int(ends[EPISODES]), run.paused)
+
+    def _repeat(
+        self, repeater: Repeater, sources: list[Any], buffer: BatchBuffer, times: range
+    ) -> tuple[int, Run, Any]:
+        """Play and store steps. Return how many, the last run, and for an audit the first step on which one ends."""
+        steps, first_end, start = 0, None, time.perf_counter()
+        with plain_modes(self._device):
+            repeater.load(sources)
+        while True:
+            with plain_modes(self._device):
+                run = repeater.run(min(len(times) - steps, self._stride))
+            if run.steps:
+                buffer.write_steps(times[steps], {key: rows for (_, key), rows in run.rows.items()}, self._copy)
+                if first_end is None and self._audit_is_due(at_reset=True):
+                    ends = run.rows["row", ("next", "done")].reshape(run.steps, -1).any(1).nonzero()
+                    first_end = steps + int(ends[0]) if len(ends) else None
+            steps += run.steps
+            stopped = run.missed or run.paused
+            if self._device.type != "cpu":  # On a GPU, the steps after a stop are launched for nothing.
+                self._stride = max(run.steps, 1) if stopped else min(2 * self._stride, MAX_STEPS)
+            if stopped or steps == len(times):
+                self._until_audit -= time.perf_counter() - start
+                return steps, run, first_end
 
     # Finding the graph.
 
@@ -250,14 +281,15 @@ class FusedRollout(GraphCache):
             self.log.debug("Tracing failed", exc_info=True)
             self._trace_error = unsettled
             return None
-        self._forced = {}
 
         def link() -> Repeater:
             self._copy(torch.zeros(2, 1), torch.zeros(2, 1))  # The copy into the batch may need compiling too.
             return Repeater(recurrence, self._library, steps)
 
         with without_timeout():
-            return self._build(recurrence.parts, guard, link)
+            repeater = self._build(recurrence.parts, guard, link)
+        self._forced = {}
+        return repeater
 
 
 def _holds(guard: StateGuard) -> bool:

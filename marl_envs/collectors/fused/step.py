@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import sys
+import functools
 from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
@@ -11,7 +11,6 @@ import torch
 from tensordict.nn import interaction_type
 from torch import Tensor
 
-from marl_envs import rng
 from marl_envs.envs.buffer import BatchBuffer
 from marl_envs.envs.flat_specs import FlatSpecs
 from marl_envs.envs.hook_stepper import HookStepper
@@ -22,18 +21,18 @@ from marl_envs.envs.run_state import RunState
 from marl_envs.envs.stepper import Carry, Stepper
 from marl_envs.episodes.rules import touched_envs
 from marl_envs.leaves import Leaves, cloned
-from marl_envs.objects.code import Reach
-from marl_envs.objects.places import Path, kind_of
-from marl_envs.objects.snapshot import Snapshot
+from marl_envs.objects.places import Path
 from marl_envs.saving import plain_copy
-from marl_envs.tracing.graphs import GraphCache
+from marl_envs.tracing.graphs import GraphCache, plain_modes
 from marl_envs.tracing.guard import StateGuard, describe
+from marl_envs.tracing.numbers import Numbers
 from marl_envs.tracing.recurrence import Recurrence
 from marl_envs.tracing.refusal import NotCompilable, module_at, summary
+from marl_envs.tracing.repeater import Repeater
 from marl_envs.tracing.scope import Scope
 from marl_envs.tracing.support import EnvSupport
-from marl_envs.tracing.trace import StepTrace, profiled, trace_step, unobserved
-from marl_envs.tracing.undo import writes_undone
+from marl_envs.tracing.trace import StepTrace, profiled, trace_step, unobserved, without_dynamo
+from marl_envs.tracing.undo import taken_back
 from marl_envs.tracing.writeback import SHARED, shared_with
 from marl_envs.transforms.context import Context
 from marl_envs.transforms.stepper import TransformStepper
@@ -72,10 +71,13 @@ class FusedStep:
         self.support: EnvSupport = env._trace_support() if hasattr(type(env), "_trace_support") else EnvSupport(env)
         core = (Stepper, RolloutLoop, FlatSpecs, RunState, Context, GraphCache)
         engine = self.support.engine
-        self.scope = Scope(dataclasses.replace(engine, constants=(*engine.constants, *core), rebuilds_tuples=True))
-        self._policy_code: dict[CodeType, dict[str, Any]] = {}
+        engine = dataclasses.replace(engine, constants=(*engine.constants, *core), rebuilds_tuples=True)
+        self.scope = Scope(engine, Numbers(stepper.specs.device))
+        self._eager_code: dict[CodeType, dict[str, Any]] = {}
         self._stages = [s for layer in self._layers if isinstance(layer, TransformStepper) for s in layer.stages]
         self._roots: dict[str, Any] = {}
+        self._midway: StateGuard | None = None
+        """The state between the last traced step and its reset."""
 
     def obstacle(self, policy_device: torch.device | None) -> str | None:
         """Return what rules out tracing, whatever the step does."""
@@ -120,34 +122,27 @@ class FusedStep:
         return [*modes, *carry, *((each.shape, each.dtype) for each in carry.values())]
 
     @contextlib.contextmanager
-    def reading_code(self, loop: RolloutLoop) -> Iterator[None]:
-        """Note the code that the policy runs in an eager step, so that its state is known before a trial changes it."""
-        policy, imports = loop.policy, 0
+    def reading_code(self) -> Iterator[None]:
+        """Note the code that an eager step runs, so that its state is known before a trial changes it."""
+        depth = 0  # How many imports and resets are under way.
 
         def note(frame: FrameType, event: str, _: Any) -> None:
-            nonlocal imports
+            nonlocal depth
             module = module_at(frame)
-            if frame.f_code.co_name == "_find_and_load":
-                imports += (event == "call") - (event == "return")
-            elif not imports and (self.scope.engine.is_user_code(module) or "nn" in module.split(".")):
-                self._policy_code[frame.f_code] = frame.f_globals
+            if frame.f_code.co_name in ("_find_and_load", "_reset"):
+                depth += (event == "call") - (event == "return")
+            elif not depth and (self.scope.engine.is_user_code(module) or "nn" in module.split(".")):
+                self._eager_code[frame.f_code] = frame.f_globals
 
-        def call(td: Any) -> Any:
-            with _without_dynamo(), profiled(note):
-                return policy(td)  # type: ignore[misc]
-
-        loop.policy = None if policy is None else call
-        try:
+        with without_dynamo(), profiled(note):
             yield
-        finally:
-            loop.policy = policy
-        for code, namespace in self._policy_code.items():
+        for code, namespace in self._eager_code.items():
             self.scope.add(code, namespace)
 
     def forget_code(self) -> None:
         """Stop watching what only the code of earlier traces reads."""
-        self.scope = Scope(self.scope.engine)
-        for code, namespace in self._policy_code.items():
+        self.scope = Scope(self.scope.engine, self.scope.numbers)
+        for code, namespace in self._eager_code.items():
             self.scope.add(code, namespace)
 
     # The carry.
@@ -177,9 +172,21 @@ class FusedStep:
         self, loop: RolloutLoop, policy: Policy | None, carry: Carry, resets: bool, answers: Mapping[str, bool]
     ) -> Recurrence:
         """Record the next step, with or without its reset, and take it back. Raises if it has no graph."""
+        try:
+            return self._trace_until_steady(loop, policy, carry, resets, answers)
+        except NotCompilable:
+            if not any(self.scope.numbers.changing.values()):
+                raise
+        self.scope.numbers.give_up()
+        return self._trace_until_steady(loop, policy, carry, resets, answers)
+
+    def _trace_until_steady(
+        self, loop: RolloutLoop, policy: Policy | None, carry: Carry, resets: bool, answers: Mapping[str, bool]
+    ) -> Recurrence:
         for attempt in range(_MAX_TRACES):
-            self.guard().require_watchable()
-            with self._rehearsal():
+            (guard := self.guard()).require_watchable()
+            self.scope.numbers.notice(guard.values)
+            with self._rehearsal(known=False, resets=resets):
                 seen = self._trace(loop, policy, carry, resets, answers)
                 if seen.new_code and attempt < _MAX_TRACES - 1:  # Its guard may have missed what that code reads.
                     continue
@@ -187,8 +194,9 @@ class FusedStep:
                     return Recurrence(seen, [key for key in seen.results if key[0] == "row"], _PAUSE)
                 once = seen.after.blame("keeps changing {}, which is state on the Python side", changed)
                 for _ in range(2):  # A flag that is set once does no harm, unlike a counter.
-                    following = {key: each for key, each in seen.results.items() if key[0] in ("host", "device")}
-                    seen = self._trace(loop, policy, following, resets, answers)
+                    if not seen.results[_PAUSE]:  # An episode that has ended cannot go on.
+                        carry = {key: each for key, each in seen.results.items() if key[0] in ("host", "device")}
+                    seen = self._trace(loop, policy, carry, resets, answers)
                     if (changed := self._change(seen)) is None:
                         raise Unsettled(once.what, once.line)
                 raise seen.after.blame("changes {}, which is state on the Python side", changed)
@@ -200,30 +208,51 @@ class FusedStep:
                 return (f"the shape or dtype of {key[-1]!r}",)
         if any(key[2] == "memory" and key not in seen.actions for key in seen.results if key[0] == "device"):
             return ("the keys of the policy's memory",)
-        return seen.after.difference(seen.before)
+        # A reset may undo what the step has done, as it does to a counter of the episode's steps.
+        return (self._midway and self._midway.difference(seen.before)) or seen.after.difference(seen.before)
 
     @contextlib.contextmanager
-    def _rehearsal(self) -> Iterator[None]:
+    def _rehearsal(self, known: bool, resets: bool) -> Iterator[None]:
         """On exit, put back the env, the transforms, the policy and the generators."""
-        constants = self.scope.engine.constants
+        with contextlib.ExitStack() as stack:
+            for generator in (each for layer in self._layers for each in (layer.env.rng, layer.run.action_rng)):
+                stack.callback(generator.set_state, generator.get_state())
+            stack.enter_context(self.support.rehearsal(self.scope))
+            reach = stack.enter_context(taken_back(self._roots, self.scope, known))
+            if not self.support.is_known:
+                stack.enter_context(_reloaded_on_error(self._layers[0].env))
+            if reach and resets and not self.support.is_known:  # No reset has been seen running.
+                for path, place in reach.places.items():
+                    if path[1:2] == ("env",) and isinstance(place.get(), Iterator) and place.key in reach.names:
+                        raise NotCompilable(f"may use the iterator {place.key}, which a trial would advance", "")
+            yield
 
-        def is_state(_: Path, value: Any) -> bool:  # Of the tensors, only those that the step writes are copied.
-            return kind_of(value) != "tensor" and not issubclass(type(value), constants)
-
-        # The guard knows only the code that has run, so the search adds all that the other code may reach.
-        roots = self._roots | {"rng": [(layer.env.rng, layer.run.action_rng) for layer in self._layers]}
-        reach = Reach(roots, self.scope.attributes, enter=lambda path, place: is_state(path, place.get()))
-        before = Snapshot(self.guard().places | {("", *path): at for path, at in reach.places.items()}, is_state)
-        reloaded = contextlib.nullcontext() if self.support.is_known else _reloaded_on_error(self._layers[0].env)
-        with rng.forked(), self.support.rehearsal(self.scope), _without_dynamo():
-            try:
-                with writes_undone(), reloaded:
-                    yield
-            finally:
-                before.restore()
+    def audit(
+        self, loop: RolloutLoop, policy: Policy | None, carry: Carry, repeater: Repeater, resets: bool, time: int
+    ) -> None:
+        """Play `time` compiled steps from `carry`, compare the next one with an eager step, and take all of it back."""
+        recurrence, device = repeater.recurrence, repeater.recurrence.device
+        with plain_modes(device):
+            repeater.load([*carry.values(), *self.guard().tensors])
+            for start in range(0, time, repeater.max_steps):
+                repeater.run(time - start)
+        states = recurrence.generator_states()
+        with self._rehearsal(known=True, resets=resets):
+            recurrence.generator_states(states)
+            guard, given = self.guard(), cloned(carry)
+            ends = recurrence.commit(repeater.cells, [*given.values(), *guard.tensors], guard) if time else given
+            given = {key: ends[key] for key in carry}
+            step = functools.partial(self._trace, loop, policy, given, resets, {}, records=False)
+            recurrence.audit([*given.values(), *guard.tensors], step, repeater.check)
 
     def _trace(
-        self, loop: RolloutLoop, policy: Policy | None, carry: Carry, resets: bool, answers: Mapping[str, bool]
+        self,
+        loop: RolloutLoop,
+        policy: Policy | None,
+        carry: Carry,
+        resets: bool,
+        answers: Mapping[str, bool],
+        records: bool = True,
     ) -> StepTrace:
         def step(given: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
             with contextlib.ExitStack() as stack:
@@ -233,27 +262,33 @@ class FusedStep:
                     for layer, part in zip(self._layers, parts, strict=True):
                         stack.enter_context(layer.traced(part))
                     stack.enter_context(loop.traced(own, policy))
-                return self._step(loop, given[IDS], given[EPISODES], resets)
+                return self._step(loop, given[IDS], given[EPISODES], resets, records)
 
         envs, device = self.stepper.specs.batch_size.numel(), self.stepper.specs.device
         try:
-            seen = trace_step(step, carry, self._roots, self.scope, envs, device, all_work=True, answers=answers)
+            seen = trace_step(step, carry, self._roots, self.scope, envs, device, True, answers, records)
         except NotCompilable:
             raise
         except Exception as error:
             raise Unsettled(f"raises an error when it is traced: {summary(error)}", "") from error
-        if seen.recorder.refusal:
+        if records and seen.recorder.refusal:
             raise seen.recorder.refusal
         seen.after.require_watchable()
         return seen
 
-    def _step(self, loop: RolloutLoop, ids: Tensor, episodes: Tensor, resets: bool) -> dict[Any, Tensor]:
+    def _step(self, loop: RolloutLoop, ids: Tensor, episodes: Tensor, resets: bool, records: bool) -> dict[Any, Tensor]:
         stepper, row = self.stepper, _Row()
+        with unobserved():
+            start = self.guard() if resets and records else None
         loop.record(row, 0, reset=False)
         ended = touched_envs(stepper.specs.levels, stepper.due() or {}).any()
-        if resets:
-            with self._only_if(ended):
+        with unobserved():
+            self._midway = start and self.guard()
+        if start:
+            with self._only_if(ended, start):
                 loop.restart()
+        elif resets and ended:
+            loop.restart()
         stepper.raise_pending()
         fresh = stepper.state.flags["is_init",].reshape(-1)
         numbers = fresh.cumsum(0)
@@ -264,7 +299,7 @@ class FusedStep:
         return results | self.carry(loop) | {IDS: new_ids, EPISODES: episodes + numbers[-1], _PAUSE: pause}
 
     @contextlib.contextmanager
-    def _only_if(self, ended: Tensor) -> Iterator[None]:
+    def _only_if(self, ended: Tensor, start: StateGuard) -> Iterator[None]:
         """Make a reset change the user's tensors only if something has `ended`, as in an eager step."""
         users = [stage.transform for stage in self._stages if not stage.flat]
         roots = {"env": [] if self.support.is_known else self.support.roots(), "transforms": users}
@@ -275,18 +310,28 @@ class FusedStep:
             before = StateGuard(roots, self.scope)
         olds = {
             path: (tensor, tensor.clone())
-            for i, (path, tensor) in enumerate(zip(before.tensor_paths, before.tensors, strict=True))
-            if tensor.device == ended.device and not tensor.requires_grad
+            for path, tensor in zip(before.tensor_paths, before.tensors, strict=True)
+            if tensor.device == ended.device
         }
         yield
         with unobserved() as recorder:
             after = StateGuard(roots, self.scope)
             written = [i for i, tensor in enumerate(after.tensors) if recorder.was_written(tensor)]
-            if (shared := shared_with(after.tensors, written, range(len(after.tensors)))) is not None:
-                raise after.blame(SHARED, after.tensor_paths[shared])
+            # Whether two tensors share memory must not depend on `ended`, if the next step writes to one in place.
+            paths = {
+                path for path, each in zip(start.tensor_paths, start.tensors, strict=True) if recorder.was_written(each)
+            }
+            for guard in (before, after):
+                changing = [
+                    i
+                    for i, each in enumerate(guard.tensors)
+                    if guard.tensor_paths[i] in paths or recorder.was_written(each)
+                ]
+                if (shared := shared_with(guard.tensors, changing, range(len(guard.tensors)))) is not None:
+                    raise guard.blame(SHARED, guard.tensor_paths[shared])
         for i, (path, new) in enumerate(zip(after.tensor_paths, after.tensors, strict=True)):
             tensor, old = olds.get(path, (new, None))
-            if old is None or describe(old) != describe(new):
+            if old is None or describe(old)[:3] != describe(new)[:3]:
                 continue
             if new is not tensor and i not in after.pinned:
                 after.holders[i][after.keys[i]] = torch.where(ended, new, old)
@@ -299,11 +344,6 @@ def _bounds(specs: FlatSpecs) -> list[Tensor]:
     return [
         each for table in tables for spec in table.values() for each in vars(spec).values() if torch.is_tensor(each)
     ]
-
-
-def _without_dynamo() -> contextlib.AbstractContextManager[Any]:
-    """Return a context in which a `torch.compile`d module runs as it was written."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -113,6 +113,10 @@ class Resets:
             self._adopt(Plan("reset_at", str(reason)))
             return []
 
+    def inputs(self) -> list[Path]:
+        """Return the tensors that the last reset or its first observations read."""
+        return list(self._inputs)
+
     def pooled_starts_hold(self) -> bool:
         """Return whether the last `pooled_starts` are still what a reset could give."""
         return self._review(_TRIAL_COST + 1).method == "pool" and self._handed_out_valid

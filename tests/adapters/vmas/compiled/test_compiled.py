@@ -82,20 +82,20 @@ def test_compiled_code_takes_draws_branches_fallbacks_and_changed_numbers():
         """Runs the first graph as it is, so that only the one with `scale` as an input is compiled."""
 
         def backend(self, *arguments):
-            return (kernels.compiled if self._compiles > 1 else kernels.uncompiled)(*arguments)
+            return (kernels.compiled if self._compiles else kernels.uncompiled)(*arguments)
 
     twins = Twins(Busy, kind=Lifted, continuous_actions=False)
     for scale in (1.0, 2.0, 3.0):
         twins.change(lambda sim, scale=scale: setattr(sim.scenario, "scale", scale))
         twins.step(4)
-    assert (twins.fast.reason, twins.fast._compiles, twins.fast.compiled_steps) == (None, 2, 7)
+    assert (twins.fast.reason, twins.fast._compiles, twins.fast.compiled_steps) == (None, 2, 9)
 
 
 def test_a_repeated_substep_is_compiled_once(monkeypatch):
     monkeypatch.setattr(kernels, "_SPLIT_FROM", 400)
     twins = Twins("kinematic_bicycle")
     twins.step(3)
-    (program,) = twins.fast._programs.values()
+    (program,) = twins.fast._graphs.values()
     assert len(program.parts) == 2 * twins.sims[0].world._substeps + 1
     assert len({part.form for part in program.parts}) == 5
 

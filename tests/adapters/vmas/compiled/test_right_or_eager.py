@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 import random
 import sys
 import time
@@ -393,11 +394,9 @@ def test_a_curriculum_compiles_twice_however_often_it_changes_a_number():
     assert twins.fast._compiles == 2
 
 
-def test_a_number_that_changes_on_every_step_falls_back():
-    twins = Twins(Chase)
-    with pytest.warns(
-        UserWarning, match=r"reads scenario.scale, which keeps changing \(.*scenarios.py:\d+\)"
-    ) as caught:
+def test_a_number_that_python_reads_and_that_changes_on_every_step_falls_back():
+    twins = Twins(chase(lambda self, agent, distance: math.sqrt(self.scale)))
+    with pytest.warns(UserWarning, match=r"reads scenario.scale, which keeps changing \(.*.py:\d+\)") as caught:
         for level in range(30):
             twins.change(_set(lambda sim: sim.scenario, "scale", 2.0 + level))
             twins.step()
