@@ -190,6 +190,11 @@ class CompiledUpdate:
         """Why the update has fallen back, or None."""
         return next((each.reason for each in self._by_size.values() if each.reason), None)
 
+    @property
+    def torch_operators(self) -> list[str]:
+        """The operators in the compiled update that torch still runs, because they have no generated code."""
+        return sorted({name for each in self._by_size.values() for name in each.torch_operators})
+
     def __call__(self, minibatches: Iterable[Tensor], *others: Tensor) -> list[Any]:
         """Return `[update(minibatch, *others) for minibatch in minibatches]`, with each number as a detached tensor."""
         minibatches, done = list(minibatches), list[dict[Any, Tensor]]()

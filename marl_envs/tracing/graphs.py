@@ -76,6 +76,11 @@ class GraphCache:
         self._until_audit = 0.0
         """For how many more seconds the graph may run before the next audit."""
 
+    @property
+    def torch_operators(self) -> list[str]:
+        """The names of the operators that have no generated code, and that torch therefore runs."""
+        return [] if self.reason else sorted(self._library.torch_operators)
+
     def fall_back(self, reason: str) -> None:
         """Stop compiling for good, with one warning."""
         if self.reason is None:
@@ -142,3 +147,5 @@ class GraphCache:
         self._library.build(parts)
         self._compiles += 1
         self.log.info("Compiled %s in %.1f s.", self.name, time.perf_counter() - start)
+        if self.torch_operators:
+            self.log.info("In %s, torch runs these operators: %s.", self.name, ", ".join(self.torch_operators))

@@ -165,6 +165,11 @@ class VmasEnv(Forwarding, me.EnvBase):
         return "compile=True was not passed" if self._compiled is None else self._compiled.reason
 
     @property
+    def torch_operators(self) -> list[str]:
+        """The operators in the compiled step that torch still runs, because they have no generated code."""
+        return [] if self._compiled is None else self._compiled.torch_operators
+
+    @property
     def reset_method(self) -> str:
         """How some envs are reset while others go on: "pool", "masked", "reset_at" or "whole_batch"."""
         return str(self._in_own_modes(lambda: self._resets.plan).method)
