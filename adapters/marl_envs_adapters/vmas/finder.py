@@ -69,7 +69,7 @@ class StateFinder:
         self.reset_reach = reset = ScenarioReach(scenario, (*RESET_HOOKS, private.RESET_OPTIONS), options)
         self.step_reach = step = ScenarioReach(scenario, STEP_HOOKS)
         self.names, self.outside = reset.names | step.names, reset.outside | step.outside
-        self._skip = {("world", name) for name in private.REMADE_EACH_STEP if name not in reset.names}
+        self._skip = {("world", name) for name in private.NOT_CARRIED_OVER if name not in reset.names}
         self._draws_outside_torch: bool | None = None
 
     def __getstate__(self) -> dict[str, Any]:

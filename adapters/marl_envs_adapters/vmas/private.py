@@ -19,7 +19,8 @@ Sim = Any  # This is VMAS's `Environment`, which is not imported until it is nee
 
 TESTED_VERSIONS = ("1.5.2",)
 RESET_OPTIONS = "reset_world_options"  # We keep the reset options in this attribute of the simulator.
-REMADE_EACH_STEP = ("entity_index_map", "forces_dict", "torques_dict")  # These are attributes of the world.
+# These attributes of the world are constant, or are made anew on each step.
+NOT_CARRIED_OVER = ("_collidable_pairs", "entity_index_map", "forces_dict", "torques_dict")
 RESET_HOOKS = ("env_reset_world_at", "observation", "info")
 STEP_HOOKS = ("env_process_action", "pre_step", "step", "post_step", "reward", "done", "agent_done", *RESET_HOOKS[1:])
 

@@ -188,8 +188,13 @@ class EagerStep:
 
     def _fit(self, value: Any, shape: tuple[int, ...], dtype: torch.dtype, key: Key, member: int) -> Tensor:
         """Fill in an absent value, pad a short one and widen a narrow dtype; refuse whatever would lose data."""
-        if key == ("action_mask",) and self.layout.pad:
-            self._refuse_unpaddable_mask(value, shape, member)
+        # Zeros at the end of a mask would leave an agent no legal action, or move its entries into the wrong choice.
+        misfits = value is None or (self.layout.kind == "multi" and getattr(value, "shape", shape) != shape)
+        if key == ("action_mask",) and self.layout.pad and misfits:
+            raise ValueError(
+                f"The scenario's action_mask for {self.sim.agents[member].name!r} is missing, or narrower than its "
+                f"group's, {list(shape)}, and cannot be padded. Give that agent a group of its own in group_map."
+            )
         if value is None and (self.layout.pad or key[0] == "info"):
             return torch.zeros(shape, dtype=dtype, device=self.sim.device)
         if (
@@ -207,11 +212,3 @@ class EagerStep:
             f"The scenario's {'.'.join(key)} for {self.sim.agents[member].name!r} must be {dtype} {list(shape)}, "
             f"got {got}. {advice}"
         )
-
-    def _refuse_unpaddable_mask(self, value: Any, shape: tuple[int, ...], member: int) -> None:
-        """Zeros at the end would leave an agent no legal action, or move a mask's entries into the wrong choice."""
-        if value is None or (self.layout.kind == "multi" and getattr(value, "shape", shape) != shape):
-            raise ValueError(
-                f"The scenario's action_mask for {self.sim.agents[member].name!r} is missing, or narrower than its "
-                f"group's, {list(shape)}, and cannot be padded. Give that agent a group of its own in group_map."
-            )

@@ -427,7 +427,7 @@ def test_the_private_api_is_where_we_expect():
     assert all(hasattr(getattr(type(sim), name), "__wrapped__") for name in ("__init__", "step", "render"))
     sim.scenario.reward = None  # advancing must not ask for results
     private.advance(sim, [torch.ones(2, 2)] * 2)
-    assert all(name in vars(sim.world) for name in private.REMADE_EACH_STEP)
+    assert all(name in vars(sim.world) for name in private.NOT_CARRIED_OVER)
     private.reset(sim, 0)
     assert sim.steps.tolist() == [0, 1]
 

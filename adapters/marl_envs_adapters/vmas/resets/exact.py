@@ -32,13 +32,16 @@ def reset_exactly(
     """
     sim = step.sim
     keep = torch.ones(sim.num_envs, dtype=torch.bool)
-    keep[list(map(int, indices))] = False
+    keep[list(indices)] = False
     kept, histories = KeptEnvs(info, keep, True, shared_redraws != "apply"), quirks.Histories(sim.scenario)
     try:
         if whole:
             private.reset(sim)
-        else:
-            _reset_each(sim, indices)
+        for index in () if whole else indices:
+            try:
+                private.reset(sim, index)
+            except Exception as error:
+                raise ResetAtFailed(f"a reset of one env raised {error!r}") from error
         outputs = observe(step, info)
     finally:
         histories.align(~keep)
@@ -73,11 +76,3 @@ def shared_state(info: ScenarioInfo) -> Path | None:
         private.reset_first_env(info.sim)
         undone = kept.put_back()
     return undone[0] if undone and info.sim.num_envs > 1 else None
-
-
-def _reset_each(sim: private.Sim, indices: Sequence[int]) -> None:
-    try:
-        for index in indices:
-            private.reset(sim, index)
-    except Exception as error:
-        raise ResetAtFailed(f"a reset of one env raised {error!r}") from error
