@@ -146,6 +146,7 @@ class GraphCache:
         start = time.perf_counter()
         self._library.build(parts)
         self._compiles += 1
+        self._until_audit = self._audit_interval = 0.0
         self.log.info("Compiled %s in %.1f s.", self.name, time.perf_counter() - start)
         if self.torch_operators:
             self.log.info("In %s, torch runs these operators: %s.", self.name, ", ".join(self.torch_operators))

@@ -16,7 +16,7 @@ from marl_envs.tracing.refusal import NotCompilable
 Formula = tuple[Any, ...]  # A function and the formulas of its arguments, or (None, path), or (type, constant, None).
 
 _TYPES = (int, float, np.float64)
-# These give the same bits for a number as for a tensor that holds it.
+# These take a tensor in place of a number.
 _OPERATORS = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "lt", "le", "gt", "ge", "eq", "ne"}
 _OPERATORS |= {
     "where",
@@ -29,6 +29,7 @@ _OPERATORS |= {
     "clip",
     "broadcast_tensors",
 }
+_OPERATORS |= {"pow", "rpow", "lerp", "remainder", "mod", "floordiv", "floor_divide", "normal"}
 _CONSTRUCTORS = {"full", "full_like", "new_full", "tensor", "as_tensor", "scalar_tensor"}
 
 
@@ -91,6 +92,10 @@ class Numbers:
         if name in _CONSTRUCTORS and type(args[-1]) is Number and kwargs.get("dtype") != torch.float64 and exact:
             made = run(func, (*swap(args[:-1], Number, Number.fix), args[-1].value), swap(kwargs, Number, Number.fix))
             return made.copy_(args[-1].as_tensor())
+        if func in (Tensor.uniform_, Tensor.normal_) and len(args) == 3 and exact:
+            drawn, start, other = run(func, args[:1], kwargs), *args[1:]
+            self.call(run, Tensor.mul_, (drawn, other - start if name == "uniform" else other), {})
+            return self.call(run, Tensor.add_, (drawn, start), {})
         if name not in _OPERATORS or not exact or "alpha" in kwargs:
             return run(func, *swap((args, kwargs), Number, Number.fix))
         args, kwargs = swap((args, kwargs), Number, Number.as_tensor)

@@ -268,8 +268,11 @@ def traces_of(twins, monkeypatch):
         (lambda env: torch.where(env.clock[..., None] > env.level, 2**-env.level, env.place), [1, 2, 3, 4]),
         (lambda env: Normal(env.place, env.level).log_prob(env.home), [0.5, 0.4, 0.3, 0.2]),
         (lambda env: torch.full((1,), env.level) / (env.level - env.home), [2.0, 3.0, 4.0, 5.0]),
+        (lambda env: torch.empty(3, 1).uniform_(-env.level, env.level, generator=env.rng), [2.0, 3.0]),
+        (lambda env: torch.empty(3, 1).normal_(1, env.level, generator=env.rng), [2.0, 3.0]),
+        (lambda env: torch.normal(env.place, env.level, generator=env.rng) + env.place.abs() ** env.level, [2.0, 3.0]),
     ],
-    ids=["scale", "schedule", "integer", "distribution", "filled"],
+    ids=["scale", "schedule", "integer", "distribution", "filled", "uniform_", "normal_", "normal"],
 )
 def test_a_number_that_keeps_changing_is_traced_once_more(use, values, monkeypatch):
     twins = Twins(walkers(use, level=lambda: 7.5), steps=4)
@@ -408,6 +411,18 @@ def test_ctrl_c_while_compiling(make, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             next(fused)
     assert_same(next(fused), expected, tolerance=0)
+    assert fused.compiled and fused._fused._resets
+
+
+@pytest.mark.slow
+def test_a_compiler_that_is_interrupted_has_not_failed(compiler, monkeypatch, tmp_path):
+    (program := tmp_path / "interrupted").write_text("#!/bin/sh\ncat > /dev/null\nexit 130\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CXX", str(program))
+    fused = collector(Walkers(), Actor())
+    with pytest.raises(KeyboardInterrupt):
+        next(fused)
     assert fused.compiled and fused._fused._resets
 
 

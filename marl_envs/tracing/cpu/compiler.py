@@ -6,6 +6,7 @@ import hashlib
 import os
 import platform
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -81,6 +82,8 @@ def _run(command: list[str], code: str) -> None:
     run = subprocess.run(
         command, input=code, capture_output=True, encoding="utf-8", errors="replace", start_new_session=True
     )
+    if run.returncode in (-signal.SIGINT, 128 + signal.SIGINT):  # A scheduler signals every process of a job.
+        raise KeyboardInterrupt
     if run.returncode:
         lines = run.stderr.splitlines()
         raise RuntimeError("\n".join([*(line for line in lines if "error" in line), *lines][:20]))
