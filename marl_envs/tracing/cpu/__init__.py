@@ -10,7 +10,7 @@ import functools
 import os
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -31,7 +31,7 @@ def _first_threaded_process() -> int:
     return os.getpid()
 
 
-def _team(threads: int) -> int:
+def team(threads: int) -> int:
     """Return how many threads may run. OpenMP's threads do not survive a fork, and a child would wait for them."""
     threads = min(threads, torch.get_num_threads())
     return threads if threads > 1 and _first_threaded_process() == os.getpid() else 1
@@ -43,7 +43,7 @@ class CpuKernel:
     def __init__(self, module: fx.GraphModule, examples: list[Tensor], batch: int) -> None:
         lowered = Lowering(module, examples, batch)
         outside = {load.array: i for i, load in enumerate((*lowered.inputs, *lowered.outputs))}
-        planned = schedule(lowered.steps, outside, batch)
+        planned = schedule(lowered.steps, lowered.only_if, outside, batch)
         self.source = source = Source(planned, [*outside, *planned.whole, *planned.by_tile], batch, lowered.threads)
         self.torch_operators = {internals.traits(call.op).name for call in source.calls if isinstance(call, Eager)}
         self._library = compiler.load(source.text)
@@ -53,38 +53,37 @@ class CpuKernel:
         self._scratch = lanes(lowered.threads, source.scratch_size, compiler.LANES)
         self._addresses = array("Q", map(Tensor.data_ptr, self._memory.values()))
         self._new_outputs = internals.allocator([(load.layout.shape, load.dtype) for load in lowered.outputs])
-        self._calls = [self._native(x) if isinstance(x, str) else self._eager(x, outside) for x in source.calls]
+        self._calls = [
+            self._native(x) if isinstance(x, str) else self._eager(x, planned.only_if.get(x), outside)
+            for x in source.calls
+        ]
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         outputs = self._new_outputs()
         self.bind(inputs, outputs)()
         return outputs
 
-    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> "Bound":
         """Return a function that computes `outputs` from `inputs`, in place. The two must not share memory."""
         tensors = [*inputs, *outputs]
-        addresses = array("Q", map(Tensor.data_ptr, tensors)) + self._addresses
-
-        def run() -> None:
-            for call in self._calls:
-                call(addresses.buffer_info()[0], tensors)
-
-        return run
+        return Bound(self, tensors, array("Q", map(Tensor.data_ptr, tensors)) + self._addresses)
 
     def _native(self, name: str) -> _Call:
         function, scratch = getattr(self._library, name), self._scratch.data_ptr()
         function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int), None
         threads = len(self._scratch)
-        return lambda addresses, _: function(addresses, scratch, threads == 1 or _team(threads))
+        return lambda addresses, _: function(addresses, scratch, threads == 1 or team(threads))
 
-    def _eager(self, step: Eager, numbers: dict[Array, int]) -> _Call:
+    def _eager(self, step: Eager, only_if: Load | None, numbers: dict[Array, int]) -> _Call:
         def own(load: Load) -> Tensor | Load:
             return _view(self._memory[load.array], load) if load.array in self._memory else load
 
-        targets, *operands = swap((step.targets, step.args, step.kwargs), Load, own)
+        targets, *operands = swap((step.targets, only_if, step.args, step.kwargs), Load, own)
 
         def call(_: int, tensors: list[Tensor]) -> None:
-            args, kwargs = swap(operands, Load, lambda load: _view(tensors[numbers[load.array]], load))
+            flag, args, kwargs = swap(operands, Load, lambda load: _view(tensors[numbers[load.array]], load))
+            if flag is not None and not flag:
+                return
             with torch.autocast("cpu", enabled=False):  # The graph has its casts already.
                 results: Any = step.op(*args, **kwargs)
             for target, result in zip(targets, [results] if torch.is_tensor(results) else results, strict=False):
@@ -92,6 +91,25 @@ class CpuKernel:
                     target.copy_(result)
 
         return call
+
+
+class Bound(NamedTuple):
+    """A kernel with the memory that it works on."""
+
+    kernel: CpuKernel
+    tensors: list[Tensor]
+    addresses: "array[int]"
+
+    def __call__(self) -> None:
+        for call in self.kernel._calls:
+            call(self.addresses.buffer_info()[0], self.tensors)
+
+    def in_c(self) -> list[int]:
+        """Return a `Call` of repeat.h that does the same, or nothing if torch has a part in the work."""
+        if (kernel := self.kernel).source.calls != ["run_0"]:
+            return []
+        function = ctypes.cast(kernel._library.run_0, ctypes.c_void_p).value or 0
+        return [function, self.addresses.buffer_info()[0], kernel._scratch.data_ptr(), len(kernel._scratch)]
 
 
 def _view(whole: Tensor, load: Load) -> Tensor:

@@ -69,6 +69,8 @@ class Call:
 
 
 Expression = Load | Constant | Call
+SELECT = "{0}[0] ? {1} : {2}"
+"""The code of a `where` whose mask is one flag. Unless the flag is set, the second operand is not evaluated."""
 
 
 def terms(expression: Expression) -> Iterator[Expression]:

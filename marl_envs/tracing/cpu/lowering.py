@@ -14,6 +14,7 @@ from marl_envs.tracing import internals
 from marl_envs.tracing.cpu import operators
 from marl_envs.tracing.cpu.compiler import LANES
 from marl_envs.tracing.cpu.loops import (
+    SELECT,
     Accumulate,
     Call,
     Eager,
@@ -45,10 +46,14 @@ _MAX_PRODUCTS_SUMMED = 8192  # For the same reason, a matrix product with a long
 
 
 class Lowering:
-    """The `steps` that compute a module's `outputs` from its `inputs`, all of which are contiguous."""
+    """The `steps` that compute a module's `outputs` from its `inputs`, all of which are contiguous.
+
+    A step that is in `only_if` is skipped unless its flag is set. That is how a reset costs nothing until an env ends.
+    """
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Tensor], batch: int) -> None:
         self.steps: list[Step] = []
+        self.only_if: dict[Step, Load] = {}
         self.inputs = [allocate(example.shape, example.dtype) for example in examples]
         self._batch = batch
         nodes, uses = list(module.graph.nodes), dict[fx.Node, int]()
@@ -56,14 +61,21 @@ class Lowering:
             raise NotCompilable(f"uses a tensor of {dtype}", "")
         work = sum(map(_work, nodes)) // LANES
         self.threads = max(1, min(torch.get_num_threads(), batch // LANES, work // _WORK_FOR_A_THREAD))
+        needed_if: dict[fx.Node, Any] = {}
         for node in reversed(nodes):
             uses[node] = sum(uses[user] if user.target in _VIEWS else 1 for user in node.users)
+            flags = {needed_if[user] or _selecting(user, node) for user in node.users}
+            needed_if[node] = flags.pop() if len(flags) == 1 else None
+        flags = set(needed_if.values())
         made: dict[fx.Node, Any] = dict(zip(nodes, self.inputs, strict=False))
         for node in nodes[len(made) : -1]:
+            first = len(self.steps)
             value = self._lower(node, *fx.node.map_arg((node.args, node.kwargs), made.__getitem__))
             computed = isinstance(value, Call) or (isinstance(value, Load) and value.offsets)
             costly = computed and (uses[node] > 1 or len(list(terms(value))) > _MAX_TERMS)
-            made[node] = self._stored(value) if costly else value
+            made[node] = self._in_memory(value) if costly or node in flags else value
+            if flag := made.get(needed_if[node]):
+                self.only_if |= dict.fromkeys(self.steps[first:], flag.viewed(lambda layout: layout.expand(1)))
         self.outputs = [allocate(*node.meta["form"]) for node in nodes[-1].args[0]]
         for output, node in zip(self.outputs, nodes[-1].args[0], strict=True):
             unpadded = operator.itemgetter(tuple(map(slice, made[node].layout.shape)))
@@ -99,6 +111,9 @@ class Lowering:
             return Call("{0}", args, dtype) if isinstance(args[0], Load) else args[0]
         if name == "convert_element_type":
             return cast(args[0], dtype)
+        if name == "where" and not args[0].layout.ndim:
+            operands = cast(args[0], torch.bool), cast(args[1], dtype), cast(args[2], dtype)
+            return Call(SELECT, tuple(each.viewed(lambda layout: layout.expand(shape)) for each in operands), dtype)
         if name == "cat":
             return self._cat(shape, dtype, *args)
         if name == "mm" and dtype == torch.float32:
@@ -319,6 +334,13 @@ class Lowering:
         for number in range(1, last + 1):
             chosen = where(apply("eq", offsets, number), Load(source.array, entry(number)), chosen)
         return chosen
+
+
+def _selecting(user: fx.Node, node: fx.Node) -> Any:
+    """Return the flag, if `user` is `where(flag, node, other)` with one flag for all elements."""
+    flag: Any = user.args[0]
+    picks = user.target is aten.where.self and node not in user.args[::2]
+    return flag if picks and flag.meta.get("form") == ((), torch.bool) else None
 
 
 def _work(node: fx.Node) -> int:

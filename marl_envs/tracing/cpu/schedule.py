@@ -8,7 +8,7 @@ in the first-level cache.
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from marl_envs.tracing.cpu.loops import Accumulate, Array, Eager, Load, Outer, Product, Routine, Step, Tiled, terms
@@ -23,6 +23,7 @@ class Pass(NamedTuple):
 
 class Schedule(NamedTuple):
     passes: list[Pass]
+    only_if: Mapping[Step, Load]
     scratch: dict[Array, int]
     """Where each array is in the scratch memory. Places and sizes count vectors of 4-byte lanes."""
     scratch_size: int
@@ -43,7 +44,7 @@ def _is_tiled(step: Step, batch: int) -> bool:
     return isinstance(step, Tiled) and step.value.layout.shape[-1] == batch
 
 
-def _accesses(step: Step, batch: int) -> list[_Access]:
+def _accesses(step: Step, batch: int, flags: list[Load]) -> list[_Access]:
     def access(load: Load, writes: bool = False) -> _Access:
         *others, across = (
             stride * (size > 1) for stride, size in zip(load.layout.stride(), load.layout.shape, strict=True)
@@ -56,11 +57,11 @@ def _accesses(step: Step, batch: int) -> list[_Access]:
         return [_Access(load.array, load in writes, False) for load in (*reads, *writes) if load]
 
     if isinstance(step, Eager):
-        return shared(leaves((step.args, step.kwargs), Load), *step.targets)
+        return shared(leaves((step.args, step.kwargs, flags), Load), *step.targets)
     if isinstance(step, Routine):
-        return shared(step.operands, step.target)
+        return shared([*step.operands, *flags], step.target)
     values = [step.value, step.left] if isinstance(step, Outer) else [step.value]
-    reads = [access(term) for value in values for term in terms(value) if isinstance(term, Load)]
+    reads = [access(term) for value in (*values, *flags) for term in terms(value) if isinstance(term, Load)]
     if isinstance(step, Accumulate | Outer):
         return [*reads, _Access(step.target.array, False, False), *shared((), step.target)]
     return [*reads, *shared([step.weights] if isinstance(step, Product) else ()), access(step.target, writes=True)]
@@ -96,10 +97,10 @@ def _numbers(accesses: dict[Step, list[_Access]], batch: int) -> dict[Step, int]
     return soonest(latest)
 
 
-def schedule(steps: Sequence[Step], outside: Collection[Array], batch: int) -> Schedule:
+def schedule(steps: Sequence[Step], only_if: Mapping[Step, Load], outside: Collection[Array], batch: int) -> Schedule:
     """Put each step into a pass. The arrays in `outside` are the inputs and outputs."""
     passes: defaultdict[int, Pass] = defaultdict(lambda: Pass([], []))
-    accesses = {step: _accesses(step, batch) for step in steps}
+    accesses = {step: _accesses(step, batch, [only_if[step]] if step in only_if else []) for step in steps}
     users: defaultdict[Array, set[int | None]] = defaultdict(set)
     for step, number in _numbers(accesses, batch).items():
         passes[number][_is_tiled(step, batch)].append(step)  # type: ignore[arg-type]
@@ -110,7 +111,8 @@ def schedule(steps: Sequence[Step], outside: Collection[Array], batch: int) -> S
     lives = [[array for array, *_ in accesses[step] if array in local] for each in ordered for step in each.tiled]
     others = [array for array in users if array not in local and array not in outside]
     by_tile = {array: _vectors(array, batch) for array in others if None not in users[array]}
-    return Schedule(ordered, *_place(lives, batch), by_tile, [array for array in others if array not in by_tile])
+    whole = [array for array in others if array not in by_tile]
+    return Schedule(ordered, only_if, *_place(lives, batch), by_tile, whole)
 
 
 def _vectors(array: Array, batch: int) -> int:

@@ -8,6 +8,7 @@ import torch
 
 from marl_envs.tracing.cpu.compiler import LANES
 from marl_envs.tracing.cpu.loops import (
+    SELECT,
     Accumulate,
     Array,
     Call,
@@ -81,6 +82,11 @@ class Source:
         )
 
     def _statement(self, step: Step) -> str:
+        if (flag := self._schedule.only_if.get(step)) is None:
+            return self._work(step)
+        return "{{ {} if ({}[0]) {{ {} }} }}".format(*self._evaluate(flag), self._work(step))
+
+    def _work(self, step: Step) -> str:
         if isinstance(step, Routine):
             return step.code.format(*map(self._start, (step.target, *step.operands))) + ";"
         if isinstance(step, Product):
@@ -170,7 +176,11 @@ class Source:
         def name(term: Expression) -> str:
             if isinstance(term, Constant):
                 return literal(term.value, term.dtype)
-            if isinstance(term, Call):
+            if isinstance(term, Call) and term.code == SELECT:
+                flag, one, other = term.operands
+                lazy = "[&]() ALWAYS {{ {} return {}; }}()".format(*self._evaluate(one))
+                code = SELECT.format(name(flag), lazy, name(other))
+            elif isinstance(term, Call):
                 code = term.code.format(*map(name, term.operands))
             elif term.offsets:
                 code = self._through_index(term, term.offsets, name(term.offsets))
