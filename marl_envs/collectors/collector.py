@@ -122,8 +122,6 @@ class Collector(CollectorBase):
             if seed is not None:
                 self.env.set_seed(seed)
             self._fused = FusedRollout(self._stepper, self._policy_device) if compile else None
-            if self._fused is not None and self.episodes_per_batch is not None:
-                self._fused.fall_back("episodes_per_batch is played one step at a time; frames_per_batch compiles")
         except BaseException:
             self.close()
             raise
@@ -172,6 +170,8 @@ class Collector(CollectorBase):
         self._loop, self._time, self._midway, self._ready, self._recorder = None, 0, False, None, None
         self._noted = 0
         self._buffer.finish()
+        if self._fused is not None:
+            self._fused.restart()
 
     def state_dict(self, exact: bool = True) -> State:
         """Return all that is needed to resume bit for bit, including the policy's weights, memory and generators.
@@ -296,17 +296,12 @@ class Collector(CollectorBase):
 
     def _collect(self, random_steps: int) -> tuple[Leaves, Nodes]:
         """Fill a batch whose first `random_steps` are random. Return its leaves, and the nodes of one step."""
-        stepper, buffer = self._stepper, self._buffer
+        buffer = self._buffer
         with self._playing(warming_up=random_steps > 0) as loop:
             buffer.begin()
             while self._time < buffer.length:
                 self._interrupt.deliver()
-                warming_up = self._time < random_steps
-                fused = None if warming_up or not self.compiled else self._fused
-                if fused is None or not self._play_fused(fused, loop):
-                    with contextlib.nullcontext() if fused is None else fused.eager_step(loop):
-                        self._play_step(loop, is_random(self.policy) or warming_up)
-                        self._time, self._recorded = self._time + 1, stepper.state.version
+                self._play_some(loop, self._time < random_steps, buffer.length - self.reset_at_each_iter - self._time)
             self._store_notes(buffer.length)
         return buffer.finish(), loop.nodes
 
@@ -319,11 +314,13 @@ class Collector(CollectorBase):
                 self._recorder = EpisodeRecorder(schedule, self._buffer, first_id=self._episodes)
                 self._episodes += count
             schedule = self._recorder.schedule
+            name, limit = ("pad_to", self.pad_to) if self.pad_to else ("max_steps", self.max_steps)
             while not schedule.complete:
                 self._interrupt.deliver()
-                schedule.refuse_overlong(*(("pad_to", self.pad_to) if self.pad_to else ("max_steps", self.max_steps)))
-                self._play_step(loop, is_random(self.policy) or warming_up)
-                self._time, self._recorded = self._time + 1, stepper.state.version
+                schedule.refuse_overlong(name, limit)
+                loop.restart()
+                self._recorded = stepper.state.version
+                self._play_some(loop, warming_up, limit - schedule.longest_open)
         pieces = self._recorder.finish()
         self._loop, self._recorder, self._nodes = None, None, loop.nodes
         return pieces
@@ -352,13 +349,26 @@ class Collector(CollectorBase):
         for name, values in self._notes.items() if self._noted < stop else ():
             self._buffer.fill(("collector", name), values[..., self._noted : stop], self._noted)
 
-    def _play_fused(self, fused: FusedRollout, loop: RolloutLoop) -> bool:
+    def _play_some(self, loop: RolloutLoop, warming_up: bool, most: int) -> None:
+        """Play at `most` this many steps with the compiled graph, or else one eager step."""
+        fused = None if warming_up or not self.compiled else self._fused
+        if fused is None or not self._play_fused(fused, loop, most):
+            with contextlib.nullcontext() if fused is None else fused.eager_step(loop):
+                self._play_step(loop, is_random(self.policy) or warming_up)
+                self._time, self._recorded = self._time + 1, self._stepper.state.version
+
+    def _play_fused(self, fused: FusedRollout, loop: RolloutLoop, most: int) -> bool:
         """Play some steps with the compiled graph. Return False if the next one has to be eager."""
-        start, buffer = self._time, self._buffer
-        times = range(start, buffer.length - self.reset_at_each_iter)
-        played = fused.play(loop, self._acting, buffer, times, self._ids, self._episodes)
+        start, buffer, recorder = self._time, self._buffer, self._recorder
+        times = range(start, start + most) if recorder is None else recorder.free_times()[:most]
+        left = None if recorder is None else recorder.schedule.left
+        played = fused.play(loop, self._acting, buffer, times, self._ids, self._episodes, left)
         if not played.steps:
             return False
+        if recorder is not None:
+            recorder.count(times[: played.steps], is_random(self.policy), self.policy_version)
+            self._time, self._recorded = start + played.steps, self._stepper.state.version
+            return True
         self._store_notes(start)
         self._time = self._noted = start + played.steps
         self._ids, self._episodes = played.ids, played.episodes
@@ -401,7 +411,7 @@ class Collector(CollectorBase):
         loop.remember(self._memory_zeros())
         if self.episodes_per_batch is None:
             self._number_episodes(np.ones(self._ids.shape, bool))
-        if self._fused is not None:
+        if self._fused is not None and self.episodes_per_batch is None:
             self._fused.restart()
         self._loop, self._recorded = loop, self._stepper.state.version
         return loop
@@ -418,8 +428,6 @@ class Collector(CollectorBase):
         time, buffer, notes = self._time, self._buffer, self._notes
         buffer.warns_of_new_keys = self._keys_known
         if self._recorder is not None:
-            loop.restart()
-            self._recorded = self._stepper.state.version
             self._recorder.record(loop, random, self.policy_version)
             self._keys_known = True
             return

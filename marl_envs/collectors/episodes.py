@@ -12,7 +12,7 @@ from marl_envs.envs.buffer import BatchBuffer, nest_in_time
 from marl_envs.envs.flat_specs import FlatSpecs
 from marl_envs.envs.loop import RolloutLoop
 from marl_envs.learn.sequences import REAL_FRAMES
-from marl_envs.leaves import Form, Key, Leaves, Nodes, to_device
+from marl_envs.leaves import Form, Key, Leaves, Nodes, to_device, to_host
 from marl_envs.memory import require_memory
 
 _PIECE_STEPS, _PIECE_BYTES = 64, 2**25
@@ -50,17 +50,31 @@ class EpisodeRecorder:
         """The frames so far. Until `finish`, their `times` count from the start of the batch."""
         self._kept_steps = 0
 
+    def free_times(self) -> range:
+        """Make room in the buffer, and return the times at which it can take the next steps."""
+        if self.schedule.steps - self._kept_steps == self._buffer.length:
+            self._keep_piece()
+        if not (time := self.schedule.steps - self._kept_steps):
+            self._buffer.begin()
+        return range(time, self._buffer.length)
+
     def record(self, loop: RolloutLoop, random: bool, policy_version: int) -> None:
         """Take a step, with no reset after it."""
-        schedule, buffer = self.schedule, self._buffer
-        if schedule.steps - self._kept_steps == buffer.length:
-            self._keep_piece()
-        if not (time := schedule.steps - self._kept_steps):
-            buffer.begin()
-        results = loop.record(buffer, time, random, reset=False).results
-        self._playing[:, time] = schedule.playing
+        time = self.free_times().start
+        results = loop.record(self._buffer, time, random, reset=False).results
+        self._note(time, random, policy_version)
+        self.schedule.advance(results)
+
+    def count(self, times: range, random: bool, policy_version: int) -> None:
+        """Count the steps that compiled code has stored at `times`."""
+        ends = to_host(self._buffer.span(("next", "done"), times.start, times.stop))
+        for time, done in zip(times, ends.reshape(self.schedule.envs, -1).T, strict=True):
+            self._note(time, random, policy_version)
+            self.schedule.advance({}, done)
+
+    def _note(self, time: int, random: bool, policy_version: int) -> None:
+        self._playing[:, time] = self.schedule.playing
         self._notes["random"][time], self._notes["policy_version"][time] = random, policy_version
-        schedule.advance(results)
 
     def finish(self) -> list[Frames]:
         """Return the frames of all episodes, in pieces."""

@@ -35,13 +35,18 @@ class EpisodeSchedule:
         """The number of steps that the oldest open episode has had."""
         return self.steps - self._oldest
 
-    def advance(self, results: Leaves) -> tuple[np.ndarray, np.ndarray]:
+    @property
+    def left(self) -> np.ndarray:
+        """How many episodes each env has yet to finish."""
+        return -((self.playing - self.episodes) // self.envs)
+
+    def advance(self, results: Leaves, done: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Count a step that gave `results` and did not reset. Return the envs that finished an episode, and its number.
 
-        An episode that was lost with its worker is played again.
+        An episode that was lost with its worker is played again. `done` is needed if it was not the env's last step.
         """
         self.steps += 1
-        done = self._stepper.state.flags["done",].reshape(-1)
+        done = self._stepper.state.flags["done",].reshape(-1) if done is None else done
         if not done.any():
             return _NONE, _NONE
         counted = done & self.open

@@ -120,13 +120,18 @@ class RolloutLoop:
         buffer.write_next(time, transition.results, self.stepper.state.any_flags)  # A restart sets `is_init`.
         return transition
 
-    def restart(self, options: Sequence[Options] | None = None) -> None:
-        """Reset what has ended, if the last step did not. `options` holds each env's options for this reset only."""
+    def restart(self, options: Sequence[Options] | None = None, only_if: torch.Tensor | None = None) -> None:
+        """Reset what has ended, if the last step did not. `options` holds each env's options for this reset only.
+
+        In a traced step, nothing is reset if the flag `only_if` is False.
+        """
         if self.stepped_elsewhere:
             self._rejoin()
         stepper, last = self.stepper, self._last
         if (masks := stepper.due()) is None:
             return
+        if only_if is not None:
+            masks = {key: only_if & mask for key, mask in masks.items()}
         if last is not None:
             extra = stepper.specs.carried_inputs(last.inputs, last.results)
         else:

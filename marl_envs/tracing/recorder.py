@@ -79,6 +79,8 @@ class Draw(NamedTuple):
     into: Callable[[Tensor], object]  # the same as `again`, into a contiguous tensor
     device: torch.device  # whose generator it uses
     stream: Stream
+    uniform: tuple[int, int] | None
+    """For uniform integers, the lowest and how many there are. It is (0, 0) for floats in [0, 1)."""
 
 
 class Recorder:
@@ -164,6 +166,17 @@ class Recorder:
         if node.data is None:
             everywhere = self.graph.add(aten.all.dims, (node, list(range(len(node.shape)))), (), torch.bool)
             self.branches.append(Branch(everywhere if node.shape else node, True, ""))
+
+    def require_only_if(self, flag: Tensor, first: int) -> None:
+        """Let the branches from the one numbered `first` on go either way on a step on which `flag` is False."""
+        graph, given = self.graph, self.read(flag)
+        for i, (node, answer, line) in enumerate(self.branches[first:], first):
+            choices = (
+                given,
+                graph.reshape(graph.from_plain(node), ()),
+                graph.constant(torch.tensor(answer, device="cpu")),
+            )
+            self.branches[i] = Branch(graph.pointwise(aten.where.self, choices, (), torch.bool).node, answer, line)
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operation for real, and record it."""
@@ -289,7 +302,8 @@ class Recorder:
         direct = traits.mutates and like.is_contiguous() and like.device.type == device.type
         node, value = self.graph.input(result)
         kept = result.to(device, copy=True).contiguous()
-        self.draws.append(Draw(node, again, kept, kwargs.get("generator"), into, result.device, self.stream))
+        generator, uniform = kwargs.get("generator"), _uniform(traits.name, rest, result.dtype)
+        self.draws.append(Draw(node, again, kept, generator, into, result.device, self.stream, uniform))
         return value
 
     def _dropout(self, op: Any, traits: Traits, args: tuple[Any, ...], results: tuple[Tensor, Tensor]) -> None:
@@ -385,6 +399,16 @@ def _is_rowwise(traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], r
     along_rows = traits.pointwise or (traits.name == "cat" and args[1:] in ((1,), (-1,)))
     plain = isinstance(result, Tensor) and not traits.mutates and not any(True for _ in leaves(kwargs, Tensor))
     return along_rows and plain and result.ndim == 2 and result.numel() > 0
+
+
+def _uniform(name: str, args: tuple[Any, ...], dtype: torch.dtype) -> tuple[int, int] | None:
+    bounds = [each for each in args if isinstance(each, int | float)]
+    if name in ("rand", "rand_like", "uniform_") and dtype in (torch.float32, torch.float64):
+        return (0, 0) if bounds in ([], [0], [0, 1]) else None
+    if name in ("randint", "randint_like") and dtype in (torch.int32, torch.int64) and bounds:
+        low, high = map(int, [0, *bounds][-2:])
+        return (low, high - low) if high - low < 2**28 else None
+    return None
 
 
 def _is_mask(value: Value) -> bool:

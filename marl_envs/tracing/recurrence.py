@@ -80,6 +80,11 @@ class Recurrence(WriteBack):
         nodes = kernels.needed([each.node for each in (*self.row, *others, *leaves(edits, Stored))])
         return {i: each for i, each in edits.items() if _only_gathered(recorder.inputs[i][0], nodes)}
 
+    def generator_numbers(self) -> list[int]:
+        """Return where each draw's generator is among the `generator_states`. This is for a step on the CPU."""
+        known = [(stream, source) for stream, sources in self._generators.items() for source in sources]
+        return [known.index((draw.stream, draw.generator or "torch")) for draw in self.draws]
+
     def edited(self, source: int, tensor: Tensor, cells: Sequence[Tensor]) -> Tensor:
         """Apply a source's edits to the contiguous `tensor`, given the `cells` after a step, and return it."""
         for numbers in self.edits[source]:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from marl_envs.tracing import cuda, kernels
+from marl_envs.tracing.cpu import Bound
+from marl_envs.tracing.cpu.repeat import NativeLoop
 from marl_envs.tracing.graph import Node, Stored
 from marl_envs.tracing.graphs import plain_modes
 from marl_envs.tracing.recurrence import Recurrence
@@ -62,7 +64,7 @@ class Repeater:
         self.cells = [*self._cells_after[1], *self._edited.values()]
         self._loaded = [(source, stored.plain(given[stored.node])) for source, stored in recurrence.read.items()]
         self._calls = kernel.bind(self._inputs, self._outputs)
-        self._bound: list[list[Callable[[], None]]] = []
+        self._bound: list[list[Any]] = []
 
         self.load(recurrence.examples)
         self._step: Callable[[], None] = self._compute
@@ -82,6 +84,22 @@ class Repeater:
                 self._step = cuda.captured(self._step, self._device)
             self._next.zero_()  # Then only a replay that works can pass the check.
         self.check(draws=False)
+        self._native = self._native_loop([drawn[draw.node] for draw in recurrence.draws])
+
+    def _native_loop(self, targets: list[Tensor]) -> NativeLoop | None:
+        """Return a loop in C++, if the step needs nothing from torch, and that loop draws just what torch draws."""
+        recurrence, draws = self.recurrence, self.recurrence.draws
+        generated = all(isinstance(call, Bound) and call.in_c() for call in self._calls)
+        if not (generated and all(draw.uniform and draw.device.type == "cpu" for draw in draws)):
+            return None
+        loop = NativeLoop(list(zip(recurrence.generator_numbers(), targets, (x.uniform for x in draws), strict=True)))
+        start, loop.states = recurrence.generator_states(), recurrence.generator_states()
+        try:
+            self._draw()
+            expected = [*map(Tensor.clone, targets), *recurrence.generator_states()]
+        finally:
+            recurrence.generator_states(start)
+        return loop if loop.draw() and all(map(torch.equal, [*targets, *loop.states], expected)) else None
 
     def check(self, draws: bool = True) -> None:
         """Take a step from the recurrence's `examples`, and refuse the graph if the eager step gave other results."""
@@ -107,7 +125,8 @@ class Repeater:
         steps = min(steps, self.max_steps)
         start = self.recurrence.generator_states()
         try:
-            done, drawn, missed, paused = (self._run_here if self._device.type == "cpu" else self._run_on_device)(steps)
+            on_cpu = self._device.type == "cpu"
+            done, drawn, missed, paused = self._run_here(steps, start) if on_cpu else self._run_on_device(steps)
         except BaseException:
             self.recurrence.generator_states(start)
             raise
@@ -117,27 +136,40 @@ class Repeater:
                 self._draw()
         return Run(done, {key: self._columns[i][:done] for key, i in self.recurrence.columns.items()}, missed, paused)
 
-    def _run_here(self, steps: int) -> tuple[int, int, bool, bool]:
+    def _run_here(self, steps: int, states: list[Tensor]) -> tuple[int, int, bool, bool]:
         """Run on the CPU. Steps take turns to write the two copies of the state, and each writes its own row."""
+        native = self._native
         for time in range(len(self._bound), steps):
             inputs, cells = self._turns[time % 2]
             self._bound.append(self._kernel.bind(inputs, [*cells, *(rows[time] for rows in self._row_views)]))
-        rows, done, missed, paused = self._rows.numpy(), 0, False, False
-        while done < steps and not (missed or paused):
-            self._draw()
-            try:
-                for call in self._bound[done]:
-                    call()
-                missed = bool(rows[done, 0])
-            except (RuntimeError, IndexError):  # The eager step raises the usual error, as for a division by zero.
-                missed = True
-            paused = not missed and bool(rows[done, ALIGNMENT])
+            if native:
+                native.calls.extend(number for call in self._bound[time] for number in call.in_c())
+        if native:
+            native.states = list(map(Tensor.clone, states))
+        rows, made, missed, paused = self._rows.numpy(), 0, False, False
+        while made < steps and not (missed or paused):
+            if native:
+                made = native.run(self._rows, made, made + 1 if self._edited else steps, len(self._calls))
+            else:
+                made, missed = made + 1, not self._step_in_python(made)
+            missed = missed or bool(rows[made - 1, 0])
+            paused = not missed and bool(rows[made - 1, ALIGNMENT])
             for source, tensor in () if missed else self._edited.items():
-                self.recurrence.edited(source, tensor, self._cells_after[done % 2])
-            done += not missed
-        if done % 2:
+                self.recurrence.edited(source, tensor, self._cells_after[(made - 1) % 2])
+        if native:
+            self.recurrence.generator_states(native.states)
+        if (made - missed) % 2:
             self._state.copy_(self._next)
-        return done, done + missed, missed, paused
+        return made - missed, made, missed, paused
+
+    def _step_in_python(self, time: int) -> bool:
+        self._draw()
+        try:
+            for call in self._bound[time]:
+                call()
+        except (RuntimeError, IndexError):  # The eager step raises the usual error, as for a division by zero.
+            return False
+        return True
 
     def _run_on_device(self, steps: int) -> tuple[int, int, bool, bool]:
         self._status.zero_()

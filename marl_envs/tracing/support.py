@@ -3,6 +3,8 @@
 import contextlib
 from typing import Any
 
+from torch import Tensor
+
 from marl_envs.saving import State
 from marl_envs.tracing.engine import Engine
 from marl_envs.tracing.scope import Scope
@@ -14,6 +16,8 @@ class EnvSupport:
     engine = Engine()
     is_known = False
     """Whether a reset is known to leave everything alone when no mask is set, and `rehearsal` to take back a step."""
+    resetting: Tensor
+    """In a traced step, the flag that says whether anything is reset."""
 
     def __init__(self, env: Any) -> None:
         self.env = env

@@ -173,13 +173,6 @@ def test_a_collector_that_was_not_asked_to_compile_says_so():
     assert (plain.compiled, plain.compile_reason) == (False, "compile=True was not passed")
 
 
-def test_whole_episodes_are_played_plainly():
-    with pytest.warns(UserWarning, match="goes on uncompiled: episodes_per_batch"):
-        asked = me.Collector(Walkers(), Actor(), episodes_per_batch=7, compile=True)
-    assert_same(next(asked), next(me.Collector(Walkers(), Actor(), episodes_per_batch=7)), tolerance=0)
-    assert not asked.compiled
-
-
 def test_no_compiler(compiler, monkeypatch):
     monkeypatch.setattr("shutil.which", lambda name: None)
     twins = Twins()

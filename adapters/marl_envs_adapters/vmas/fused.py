@@ -71,7 +71,7 @@ class Reserve:
         self.used, self.size = torch.zeros_like(self.used), torch.full_like(self.size, rows)
         return rows
 
-    def take(self, mask: Tensor, places: list[Place]) -> dict[Key, Tensor]:
+    def take(self, mask: Tensor, any_env: Tensor, places: list[Place]) -> dict[Key, Tensor]:
         """Write the next starts into `places` for the envs under `mask`, `[B]`, and return their first outputs."""
         counts = mask.cumsum(0)
         rows = (counts + (self.used - 1)).clamp(0, self.room - 1)
@@ -83,6 +83,7 @@ class Reserve:
             live = place.get()
             under = mask.reshape([-1 if dim == axis else 1 for dim in range(live.ndim)])
             new = torch.where(under, part.movedim(0, axis).to(live.dtype), live)
+            new = torch.where(any_env, new, live) if live.is_cpu else new  # Then most steps skip the work.
             live.copy_(new) if in_place else place.set(new)
         return dict(zip(self.keys, map(Tensor.contiguous, parts[len(places) :]), strict=True))
 
@@ -199,4 +200,4 @@ class FusedVmas(EnvSupport):
             for path, old in self._inputs.items():
                 if found[path].get() is not old or recorder.was_written(old):
                     raise NotCompilable(f"changes {show(path)}, so that starts cannot be drawn ahead", "")
-        return reserve.take(mask[:, 0], [found[path] for path in self._paths])
+        return reserve.take(mask[:, 0], self.resetting, [found[path] for path in self._paths])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from marl_envs.collectors.fused.step import EPISODES, IDS, FusedStep, Unsettled
+from marl_envs.collectors.fused.step import EPISODES, IDS, LEFT, FusedStep, Unsettled
 from marl_envs.envs.buffer import BatchBuffer
 from marl_envs.envs.loop import RolloutLoop
 from marl_envs.envs.policy import Policy
@@ -133,8 +133,12 @@ class FusedRollout(GraphCache):
         times: range,
         ids: np.ndarray,
         episodes: int,
+        left: np.ndarray | None = None,
     ) -> Played:
-        """Play and store as many of the steps at `times` as can be played at once. That may be none."""
+        """Play and store as many of the steps at `times` as can be played at once. That may be none.
+
+        With `left`, pause once each env has finished that many episodes.
+        """
         times = times[: self._longest]
         heartbeat()
         while self.reason is None and not self._eager_next and times:
@@ -143,7 +147,7 @@ class FusedRollout(GraphCache):
             expected = len(times) * self._ends / max(self._seen, 1)
             ready = self._step.prepare_resets(len(times), expected) if self._resets else 0
             carry = self._step.carry(loop) | {IDS: torch.from_numpy(ids), EPISODES: torch.tensor(episodes, device=CPU)}
-            carry = moved(carry, self._device)
+            carry = moved(carry if left is None else carry | {LEFT: torch.from_numpy(left)}, self._device)
             try:
                 if (current := self._graph(loop, policy, carry, bool(ready), buffer.length)) is None:
                     break

@@ -38,6 +38,7 @@ from marl_envs.transforms.context import Context
 from marl_envs.transforms.stepper import TransformStepper
 
 IDS, EPISODES = ("host", "collector", "ids"), ("host", "collector", "episodes")
+LEFT = ("host", "collector", "left")  # In a batch of whole episodes, how many each env has yet to finish.
 _PAUSE = ("pause",)
 _MAX_TRACES = 5  # How often in a row a step that keeps running new code is traced.
 
@@ -262,7 +263,7 @@ class FusedStep:
                     for layer, part in zip(self._layers, parts, strict=True):
                         stack.enter_context(layer.traced(part))
                     stack.enter_context(loop.traced(own, policy))
-                return self._step(loop, given[IDS], given[EPISODES], resets, records)
+                return self._step(loop, given, resets, records)
 
         envs, device = self.stepper.specs.batch_size.numel(), self.stepper.specs.device
         try:
@@ -276,27 +277,47 @@ class FusedStep:
         seen.after.require_watchable()
         return seen
 
-    def _step(self, loop: RolloutLoop, ids: Tensor, episodes: Tensor, resets: bool, records: bool) -> dict[Any, Tensor]:
-        stepper, row = self.stepper, _Row()
+    def _step(self, loop: RolloutLoop, given: Mapping[Any, Tensor], resets: bool, records: bool) -> dict[Any, Tensor]:
+        stepper, row, ids, episodes = self.stepper, _Row(), given[IDS], given[EPISODES]
         with unobserved():
             start = self.guard() if resets and records else None
         loop.record(row, 0, reset=False)
         ended = touched_envs(stepper.specs.levels, stepper.due() or {}).any()
-        with unobserved():
-            self._midway = start and self.guard()
-        if start:
-            with self._only_if(ended, start):
-                loop.restart()
-        elif resets and ended:
-            loop.restart()
+        pause, counts = torch.zeros_like(ended) if resets else ended, {}
+        if LEFT in given:  # The step that completes the batch is the last, and no reset follows it.
+            counts[LEFT] = given[LEFT] - row.leaves["next", "done"].reshape(-1).long()
+            pause = pause | (counts[LEFT] <= 0).all()
+            ended = ended & ~pause
         stepper.raise_pending()
-        fresh = stepper.state.flags["is_init",].reshape(-1)
+        with unobserved():
+            self._midway, self.support.resetting = start and self.guard(), ended
+        if start:
+            carry = self._restart(loop, ended, start, LEFT in given)
+        else:
+            if resets and ended:
+                loop.restart()
+                stepper.raise_pending()
+            carry = self.carry(loop)
+        fresh = carry["host", len(self._layers) - 1, "signal", ("is_init",)].reshape(-1)
         numbers = fresh.cumsum(0)
         new_ids = torch.where(fresh, numbers + (episodes - 1), ids.reshape(-1)).reshape(ids.shape)
         results: dict[Any, Tensor] = {("row", key): value for key, value in row.leaves.items()}
         results["row", ("collector", "traj_ids")] = ids
-        pause = torch.zeros_like(ended) if resets else ended
-        return results | self.carry(loop) | {IDS: new_ids, EPISODES: episodes + numbers[-1], _PAUSE: pause}
+        return results | carry | counts | {IDS: new_ids, EPISODES: episodes + numbers[-1], _PAUSE: pause}
+
+    def _restart(self, loop: RolloutLoop, ended: Tensor, start: StateGuard, may_end_batch: bool) -> Carry:
+        """Record the reset, and return the carry. On the CPU, all of it is skipped unless something has `ended`."""
+        with unobserved() as recorder:
+            branches = len(recorder.branches)
+        before = cloned(self.carry(loop))
+        with self._only_if(ended, start):
+            loop.restart(only_if=ended if may_end_batch else None)
+        self.stepper.raise_pending()
+        if not (ended.is_cpu or may_end_batch):
+            return self.carry(loop)
+        with unobserved():
+            recorder.guarded(recorder.require_only_if, ended, branches)
+        return {key: torch.where(ended, new, before[key]) for key, new in self.carry(loop).items()}
 
     @contextlib.contextmanager
     def _only_if(self, ended: Tensor, start: StateGuard) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 import sys
 from array import array
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from marl_envs.tracing.cpu import compiler, team
 from marl_envs.transfer import ALIGNMENT
+
+_STATE_BYTES, _CALL_BYTES = 5056, 32
 
 
 @functools.cache
@@ -40,12 +43,17 @@ class NativeLoop:
         self._addresses = array("q", map(Tensor.data_ptr, self.states))
         return self._draws.buffer_info()[0], self._count, self._addresses.buffer_info()[0]
 
-    def draw(self) -> None:
-        """Make the draws of one step."""
+    def draw(self) -> bool:
+        """Make the draws of one step. Return False if the `states` are not laid out as repeat.h expects."""
+        for state in self.states:
+            left, seeded, position = struct.unpack_from("iiQ", state.numpy().data, 8)
+            if len(state) != _STATE_BYTES or seeded != 1 or not (left == 1 or left + position == 625):
+                return False
         _library().draw_all(*self._drawing())
+        return True
 
     def run(self, rows: Tensor, start: int, stop: int, kernels: int) -> int:
         """Make the steps that write these `rows`, up to the first that sets a flag. Return the number of the next."""
-        calls, size = self.calls.buffer_info()[0] + 32 * kernels * start, rows.stride(0)
+        calls, size = self.calls.buffer_info()[0] + _CALL_BYTES * kernels * start, rows.stride(0)
         steps = calls, kernels, team(sys.maxsize), stop - start, rows.data_ptr() + start * size, size, ALIGNMENT
         return start + int(_library().repeat(*self._drawing(), *steps))

@@ -1,0 +1,60 @@
+"""The loop in C++, and the reset that it skips."""
+
+import pytest
+import torch
+
+from marl_envs.tracing.repeater import Repeater
+from tests.fused.parts import Actor, Twins, Walkers, assert_same, collector
+
+pytestmark = pytest.mark.slow
+
+
+class Drawing(Walkers):
+    """Makes each kind of draw that C++ makes, from two generators. One takes more words than a generator holds."""
+
+    def draw(self, scale):
+        shape, own = self.place.shape, {"generator": self.rng}
+        many = torch.rand(*shape[:-1], 47, dtype=torch.float64, **own).amax(-1, keepdim=True).float()
+        whole = torch.randint(-3, 4, shape, **own) + torch.randint(1000, shape, dtype=torch.int32) / 1000
+        return (torch.rand(shape) - many + whole) / 32
+
+    def _step(self, tensordict):
+        results = super()._step(tensordict)
+        if (self.place > 0.99).all(1).any():  # Now and then a step is left to the eager path.
+            results["agents", "reward"] += 1
+        return results
+
+
+def test_the_loop_in_c_gives_what_the_loop_in_python_gives(compiler, monkeypatch):
+    native = collector(Drawing(), Actor("categorical"), steps=41)
+    got = [next(native) for _ in range(3)]
+    assert native._fused._current.graph._native is not None
+    monkeypatch.setattr(Repeater, "_native_loop", lambda *_: None)
+    in_python = collector(Drawing(), Actor("categorical"), steps=41)
+    for batch in got:
+        assert_same(batch, next(in_python), tolerance=0)
+    assert torch.equal(native.env.rng.get_state(), in_python.env.rng.get_state())
+
+
+class Costly(Walkers):
+    """Its reset has an operator that torch runs, and a read through an index that it computes."""
+
+    def __init__(self, batch_size):
+        super().__init__(batch_size)
+        self.limit, self.speed, self.table = self.limit * 0 + 5, 0.01, torch.linspace(-0.5, 0.5, 40)
+
+    def _reset(self, tensordict):
+        self.home = self.table[(self.place.kthvalue(2, 1, keepdim=True).values.abs() * 390).long() % 40]
+        return super()._reset(tensordict)
+
+
+@pytest.mark.parametrize("envs", [1, 19])
+def test_a_reset_is_computed_only_on_steps_where_something_ends(envs, compiler):
+    twins = Twins(lambda: Costly((envs,)), steps=20)
+    twins.compare(2)
+    twins.fused._fused._until_audit = float("inf")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        batch = next(twins.fused)
+    assert_same(batch, next(twins.plain))
+    twins.assert_fused()
+    assert sum(event.name == "aten::kthvalue" and not event.cpu_parent for event in profile.events()) == 4
