@@ -57,6 +57,10 @@ class CpuKernel:
             self._native(x) if isinstance(x, str) else self._eager(x, planned.only_if.get(x), outside)
             for x in source.calls
         ]
+        self._entry: tuple[int, ...] = ()
+        if source.calls == ["run_0"]:
+            function = ctypes.cast(self._library.run_0, ctypes.c_void_p).value or 0
+            self._entry = function, self._scratch.data_ptr(), lowered.threads
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         outputs = self._new_outputs()
@@ -66,7 +70,7 @@ class CpuKernel:
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> "Bound":
         """Return a function that computes `outputs` from `inputs`, in place. The two must not share memory."""
         tensors = [*inputs, *outputs]
-        return Bound(self, tensors, array("Q", map(Tensor.data_ptr, tensors)) + self._addresses)
+        return Bound(self._calls, self._entry, tensors, array("Q", map(Tensor.data_ptr, tensors)) + self._addresses)
 
     def _native(self, name: str) -> _Call:
         function, scratch = getattr(self._library, name), self._scratch.data_ptr()
@@ -96,20 +100,18 @@ class CpuKernel:
 class Bound(NamedTuple):
     """A kernel with the memory that it works on."""
 
-    kernel: CpuKernel
+    calls: list[_Call]
+    entry: tuple[int, ...]
     tensors: list[Tensor]
     addresses: "array[int]"
 
     def __call__(self) -> None:
-        for call in self.kernel._calls:
+        for call in self.calls:
             call(self.addresses.buffer_info()[0], self.tensors)
 
-    def in_c(self) -> list[int]:
+    def in_c(self) -> tuple[int, ...]:
         """Return a `Call` of repeat.h that does the same, or nothing if torch has a part in the work."""
-        if (kernel := self.kernel).source.calls != ["run_0"]:
-            return []
-        function = ctypes.cast(kernel._library.run_0, ctypes.c_void_p).value or 0
-        return [function, self.addresses.buffer_info()[0], kernel._scratch.data_ptr(), len(kernel._scratch)]
+        return self.entry and (*self.entry, self.addresses.buffer_info()[0])
 
 
 def _view(whole: Tensor, load: Load) -> Tensor:

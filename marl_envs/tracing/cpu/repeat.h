@@ -4,7 +4,7 @@
 struct Twister { uint64_t seed; int32_t left, seeded; uint64_t next, words[624]; };
 // Fills `target` with floats in [0, 1) if `range` is 0, and else with integers from `low` on. `bytes` is their size.
 struct Draw { int64_t generator; char* target; int64_t count, bytes, low, range; };
-struct Call { void (*function)(void*, void*, int); void *arrays, *scratch; int64_t threads; };
+struct Call { void (*function)(void*, void*, int); void* scratch; int64_t threads; void* arrays; };
 
 INLINE uint64_t twist(uint64_t word, uint64_t next, uint64_t far) {
     return far ^ ((word & 0x80000000) | (next & 0x7fffffff)) >> 1 ^ (-(next & 1) & 0x9908b0df);
