@@ -143,6 +143,11 @@ class Collector(CollectorBase):
         """Why `compiled` is False, or None if it is True."""
         return "compile=True was not passed" if self._fused is None else self._fused.reason
 
+    @property
+    def torch_operators(self) -> list[str]:
+        """The operators in the compiled step that torch still runs, because they have no generated code."""
+        return [] if self._fused is None else self._fused.torch_operators
+
     def statistics(self) -> Statistics:
         """Return the running statistics of the env's transforms, for `evaluate(statistics=...)` on another env."""
         return totals(self._stepper.statistics())

@@ -22,7 +22,8 @@ class Program(WriteBack):
         super().__init__(trace, trace.results, repeats=False)
         recorder = trace.recorder
         flag = [any_other_way(self.graph, self.branches)] if self.branches else []
-        self.parts = kernels.partition([*map(self.graph.plain, self.values), *flag])
+        states = [draw.after for draw in self.draws if draw.after]
+        self.parts = kernels.partition([*map(self.graph.plain, [*self.values, *states]), *flag])
         self.has_parameters = any(recorder.sources[i].requires_grad for i in recorder.inputs if i >= len(trace.actions))
         self.finish(trace)
 
@@ -66,6 +67,8 @@ class Program(WriteBack):
         with contextlib.suppress(RuntimeError, IndexError):
             outputs = self.kernel(self.inputs([*sources, *(draw.again() for draw in self.draws)]))
             if not (self.branches and outputs[-1].item()):
+                for i, draw in enumerate((draw for draw in self.draws if draw.after), len(self.values)):
+                    draw.advance(outputs[i])
                 return outputs
         self.generator_states(states)
         return None

@@ -25,6 +25,7 @@ from marl_envs.tracing.indexing import Indexing
 from marl_envs.tracing.internals import Traits
 from marl_envs.tracing.layers import LAYERS, row_by_row
 from marl_envs.tracing.refusal import NotCompilable, current_line
+from marl_envs.tracing.rewrites import REJECTION_SAMPLERS
 from marl_envs.tracing.views import Buffer, View
 
 MAX_NODES = 6000  # distinct operations; compiling takes time in proportion to them
@@ -81,6 +82,13 @@ class Draw(NamedTuple):
     stream: Stream
     uniform: tuple[int, int] | None
     """For uniform integers, the lowest and how many there are. It is (0, 0) for floats in [0, 1)."""
+    after: Value | None = None
+    """For a rejection sampler, `node` is the generator's state, from which the graph draws. This is its new state."""
+
+    def advance(self, state: Tensor) -> None:
+        """Give the generator the state that the graph has computed for `after`."""
+        with self.stream():
+            (self.generator or torch.default_generator).set_state(state.clone())
 
 
 class Recorder:
@@ -209,7 +217,9 @@ class Recorder:
         if self.operations > MAX_OPERATIONS or len(self.graph.nodes) - self.graph.stage_start > 1.5 * MAX_NODES:
             raise NotCompilable(TOO_LARGE, "")
         if traits.mutates and isinstance(args[0], Tensor):
-            self.view(args[0])  # so that a source is copied before it is overwritten
+            self.view(args[0])  # A source has to be copied before it is overwritten.
+        if traits.name in REJECTION_SAMPLERS:
+            self._state_before = next(leaves((args, kwargs), torch.Generator), torch.default_generator).get_state()
 
     def _decompose(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         """Record simpler operators in place of this one, if there are any, and return their results."""
@@ -286,7 +296,15 @@ class Recorder:
 
     def _draw(self, op: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Value:
         shaped = traits.mutates or traits.name.endswith(("_like", "_dropout"))
-        if not isinstance(result, Tensor) or not all(map(self.is_constant, leaves(args[shaped:], Tensor))):
+        generator = next(leaves((args, kwargs), torch.Generator), None)
+        earlier = [
+            x for x in self.draws if x.after and x.generator is generator and (generator or x.stream == self.stream)
+        ]
+        if not isinstance(result, Tensor) or not all(map(self.is_constant, leaves(args[shaped:], Tensor))) or earlier:
+            if traits.name in REJECTION_SAMPLERS and result.is_cpu:
+                return self._draw_in_graph(traits.name, args, result, generator, earlier)
+            if earlier:
+                raise NotCompilable(f"draws with {traits.name}() after a Beta, gamma, Poisson or binomial draw")
             raise NotCompilable(f"draws with {traits.name}() from a distribution that depends on the state")
         rest = swap(args[shaped:], Tensor, Tensor.clone)
         like = args[0] if shaped else result
@@ -302,8 +320,24 @@ class Recorder:
         direct = traits.mutates and like.is_contiguous() and like.device.type == device.type
         node, value = self.graph.input(result)
         kept = result.to(device, copy=True).contiguous()
-        generator, uniform = kwargs.get("generator"), _uniform(traits.name, rest, result.dtype)
+        uniform = _uniform(traits.name, rest, result.dtype)
         self.draws.append(Draw(node, again, kept, generator, into, result.device, self.stream, uniform))
+        return value
+
+    def _draw_in_graph(self, name: str, args: Any, result: Tensor, generator: Any, earlier: list[Draw]) -> Value:
+        """Record a rejection sampler. It goes on from the state that an `earlier` one left, if there is one."""
+        get_state = (generator or torch.default_generator).get_state
+        if earlier:
+            self.draws = [each for each in self.draws if each is not earlier[0]]
+            draw, state = earlier[0], earlier[0].after
+        else:
+            node, state = self.graph.input(before := self._state_before)
+            draw = Draw(
+                node, get_state, before, generator, lambda x: x.copy_(get_state()), result.device, self.stream, None
+            )
+        operands = name, state, list(map(self.read, leaves(args, Tensor)))
+        value, after = self._as_it_is(torch.ops.marl_envs.draw_from.default, operands, {}, (result, get_state()))
+        self.draws.append(draw._replace(after=after))
         return value
 
     def _dropout(self, op: Any, traits: Traits, args: tuple[Any, ...], results: tuple[Tensor, Tensor]) -> None:

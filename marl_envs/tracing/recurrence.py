@@ -44,7 +44,12 @@ class Recurrence(WriteBack):
         last = {i: recorder.read(ends[i]) for i in sorted(recorder.inputs.keys() & {*self.replaced, *self.written})}
         edits = self._edits_in_place(recorder, last)
         in_place = [graph.stored(last[i]) for i in edits]
-        new = [each for each in dict.fromkeys([*stored, *leaves(edits, Stored)]) if each not in in_place]
+        states = [(draw, graph.stored(draw.after)) for draw in self.draws if draw.after]
+        new = [
+            each
+            for each in dict.fromkeys([*stored, *leaves(edits, Stored), *(x for _, x in states)])
+            if each not in in_place
+        ]
 
         used, firsts = set(kernels.needed([each.node for each in (*self.row, *new)])), recorder.first_values
         nodes = {i: node for i, (node, _, _) in recorder.inputs.items() if node in used or i in edits}
@@ -57,6 +62,8 @@ class Recurrence(WriteBack):
         self.cells += [each for each in new if each not in self.cells]
         self.edits: dict[int, list[list[int]]] = swap(edits, Stored, self.cells.index)
         """For each source that is edited in place, the cells that hold each `Edit`."""
+        self.advanced = [(draw, self.cells.index(state)) for draw, state in states]
+        """The draws that the graph makes itself, and the cell of each one's generator."""
         self._cells_of_values = list(map([*self.cells, *in_place].index, stored))
         self.parts = kernels.partition([each.node for each in (*self.cells, *self.row)])
         self.finish(trace)

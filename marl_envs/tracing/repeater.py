@@ -134,6 +134,8 @@ class Repeater:
             self.recurrence.generator_states(start)
             for _ in range(done):
                 self._draw()
+            for draw, cell in self.recurrence.advanced if done else ():
+                draw.advance(self.cells[cell])
         return Run(done, {key: self._columns[i][:done] for key, i in self.recurrence.columns.items()}, missed, paused)
 
     def _run_here(self, steps: int, states: list[Tensor]) -> tuple[int, int, bool, bool]:
@@ -156,6 +158,8 @@ class Repeater:
             paused = not missed and bool(rows[made - 1, ALIGNMENT])
             for source, tensor in () if missed else self._edited.items():
                 self.recurrence.edited(source, tensor, self._cells_after[(made - 1) % 2])
+            for draw, cell in () if missed else self.recurrence.advanced:
+                draw.advance(self._cells_after[(made - 1) % 2][cell])
         if native:
             self.recurrence.generator_states(native.states)
         if (made - missed) % 2:

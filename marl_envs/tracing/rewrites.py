@@ -112,6 +112,17 @@ def _fill_diagonal(matrix: Tensor, fill_value: Any, wrap: bool = False) -> Tenso
     return matrix
 
 
+def _draw_from(name: str, state: Tensor, parameters: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return a draw from a generator that has `state`, and the generator's state afterwards."""
+    generator = torch.Generator().set_state(state.clone())
+    return getattr(torch, name)(*parameters, generator=generator), generator.get_state()
+
+
+# How many numbers these use up depends on their parameters, so they cannot be drawn before the graph runs.
+REJECTION_SAMPLERS = {"_sample_dirichlet", "_standard_gamma", "poisson", "binomial"}
+torch.library.define("marl_envs::draw_from", "(str name, Tensor state, Tensor[] parameters) -> (Tensor, Tensor)")
+torch.library.impl("marl_envs::draw_from", "cpu", _draw_from)
+
 REWRITES: dict[Any, Callable[..., Any]] = {
     F.one_hot: _one_hot,
     F.batch_norm: _batch_norm,

@@ -70,6 +70,15 @@ def test_indexing_in_generated_code(compiler):
     twins.assert_fused()
 
 
+@pytest.mark.slow
+def test_the_operators_that_torch_runs_are_named(compiler, caplog):
+    twins = Twins(lambda: Indexes(lambda env, x: x.cummax(1).values + x.flip(1)))
+    with caplog.at_level("INFO", "marl_envs.collectors"):
+        twins.compare(1)
+    assert (twins.fused.torch_operators, twins.plain.torch_operators) == (["cummax"], [])
+    assert "torch runs these operators: cummax." in caplog.text
+
+
 def test_a_mask_that_is_a_setting_may_change():
     twins = Twins(lambda: Indexes(without_oneself))
     twins.compare(1)
@@ -112,6 +121,7 @@ def test_illegal_actions_are_masked_in_an_update():
     twins = test_updates.Twins(extra=extra)
     twins.train()
     assert twins.update.compiled, twins.update.compile_reason
+    assert "index_put" not in twins.update.torch_operators
 
 
 def test_a_gradient_through_a_tensor_counter_falls_back():
