@@ -37,7 +37,7 @@ def captured(work: Callable[[], None], device: torch.device) -> Callable[[], Non
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            work()  # Triton loads and tunes on a first call, which cannot be captured
+            work()  # Triton loads and tunes on a first call, which cannot be captured.
             waits = _waits(work)
         torch.cuda.current_stream().wait_stream(side)
         if waits:
@@ -58,7 +58,7 @@ def _waits(work: Callable[[], None]) -> bool:
     """Do `work`, which has run once already, and return whether it was stopped because it waits for the device."""
     mode = torch.cuda.get_sync_debug_mode()
     try:
-        with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype
+        with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype.
             torch.cuda.set_sync_debug_mode("error")
         work()
     except RuntimeError:

@@ -127,7 +127,7 @@ class Graph:
 
     def add(self, op: Any, args: tuple[Any, ...], shape: Iterable[int], dtype: torch.dtype, kwargs: Any = None) -> Node:
         kwargs = kwargs or {}
-        key = (self.stage, op, repr((args, kwargs)))  # repr tells 1 from 1.0 and True, and 0.0 from -0.0
+        key = (self.stage, op, repr((args, kwargs)))  # `repr` tells 1 from 1.0 and True, and 0.0 from -0.0.
         if key not in self._known:
             if all(node.data is not None for node in leaves((args, kwargs), Node)):
                 known, named = swap((args, kwargs), Node, lambda node: node.data.expand(node.shape))
@@ -185,7 +185,7 @@ class Graph:
         return 64 // node.dtype.itemsize if self.on_cpu and wide and self.batch % 256 == 0 else 0
 
     def stored(self, value: Value, like: Stored | None = None) -> Stored:
-        """Return `value` laid out as `like` is, or else with the batch last, which spares turning it round."""
+        """Return `value` laid out as `like` is, or else with the batch last, which saves a transpose."""
         order = like.order if like else self._order(value.shape, [], also=range(len(value.shape)))
         node = self._arrange(value, order, fill=order)
         if padding := like.padding if like else self._padding(node):
@@ -218,7 +218,7 @@ class Graph:
         varied = {dim for value in values for dim, axis in enumerate(value.axes) if axis is not None}
         order = sorted(varied.union(dim for dim in also if shape[dim] != 1))
         batch = next((dim for dim in order if shape[dim] == self.batch), None)
-        for value in values:  # keep to the order of one that has every axis, if its batch is last
+        for value in values:  # Keep the order of a value that has every axis, if its batch is last.
             own = sorted(order, key=lambda dim: value.axes[dim] or 0)
             if batch is not None and own[-1] == batch and all(value.axes[dim] is not None for dim in order):
                 return own

@@ -12,19 +12,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from marl_envs.tracing.cache import lasting_cache
 from marl_envs.tracing.refusal import NotCompilable
 
-Kernel = Callable[[list[Tensor]], Sequence[Tensor]]  # it may empty the list that it is given
+Kernel = Callable[[list[Tensor]], Sequence[Tensor]]  # It may empty the list that it is given.
 
 
 class Traits(NamedTuple):
     name: str
     parameters: tuple[str, ...]
-    foreign: bool  # it is not one of torch's own operators
+    foreign: bool  # It is not one of torch's own operators.
     composite: bool
     view: bool
     mutates: bool
     pointwise: bool
     random: bool
-    sized: bool  # the shape of its result may depend on the data
+    sized: bool  # The shape of its result may depend on the data.
     several: bool
 
 
@@ -87,7 +87,7 @@ class Intercept(TorchDispatchMode):
             # Autograd's layer, which breaks these up at other times, is skipped in inference mode and inside `run`.
             with self:
                 return func.decompose(*args, **kwargs or {})
-        with torch._C.DisableTorchFunction():  # what `run` does is not the scenario's doing
+        with torch._C.DisableTorchFunction():  # The calls that `run` makes are not the step's.
             return self._run(func, args, kwargs or {})
 
 
@@ -158,17 +158,17 @@ def inductor(module: torch.fx.GraphModule, examples: list[Tensor]) -> Kernel:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     options = {
-        "pick_loop_orders": False,  # the graph's own order has the batch innermost
-        "comprehensive_padding": False,  # results are contiguous
-        "allow_buffer_reuse": False,  # nor do they share memory with scratch tensors
+        "pick_loop_orders": False,  # The graph's own order has the batch innermost.
+        "comprehensive_padding": False,  # Results must be contiguous.
+        "allow_buffer_reuse": False,  # Results must not share memory with scratch tensors.
         "use_post_grad_passes": False,
-        "size_asserts": False,  # whoever calls the kernel has checked its inputs
+        "size_asserts": False,  # The caller has checked the inputs.
         "reorder_for_peak_memory": False,
-        "emulate_precision_casts": True,  # no fused multiply-add, so rounding is the eager step's
+        "emulate_precision_casts": True,  # Without fused multiply-add, it rounds as the eager step does.
     }
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
         if not node.kwargs:
-            # This copy turns an input round. Inductor would drop it, and read across the grain at every use.
+            # This copy transposes an input. Inductor would drop it, and make a strided read at every use.
             strides = list(torch.empty(node.meta["form"][0], device="meta").stride())
             node.target, node.args = inductor_prims.force_stride_order, (node.args[0], strides)
     module.recompile()

@@ -83,7 +83,7 @@ def _pieces(nodes: list[Node]) -> list[list[Node]]:
     length = len(nodes) / (1 + len(nodes) // _SPLIT_FROM)
     pieces: list[list[Node]] = [[]]
     for node in nodes:
-        if len(pieces[-1]) >= length and node.op is not operator.getitem:  # a tuple cannot pass between parts
+        if len(pieces[-1]) >= length and node.op is not operator.getitem:  # A tuple cannot pass between parts.
             pieces.append([])
         pieces[-1].append(node)
     return pieces
@@ -156,7 +156,7 @@ def to_module(part: Part, lifted: Sequence[int], device: torch.device) -> fx.Gra
     calls: dict[str, fx.Node] = {}
 
     def call(op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        key = repr((op, args, kwargs))  # stages that are compiled together can share work after all
+        key = repr((op, args, kwargs))  # Stages that are compiled together can share work.
         if key not in calls:
             calls[key] = graph.call_function(op, args, kwargs)
         return calls[key]
@@ -197,7 +197,7 @@ def _blanks(nodes: Sequence[Node], device: torch.device) -> list[Tensor]:
 class _Built(NamedTuple):
     kernel: Kernel
     numbers: tuple[float, ...]
-    lifted: list[int]  # the numbers that it takes as a last input, rather than having them built in
+    lifted: list[int]  # These numbers are its last input, rather than being built in.
 
     def differences(self, part: Part) -> list[int]:
         pairs = enumerate(zip(self.numbers, part.numbers, strict=True))

@@ -1,6 +1,6 @@
 """Tells rounding from a fault when compiled code and the eager step give different numbers.
 
-Stiff dynamics magnify a last bit into the second digit, and a comparison can tip, so no fixed tolerance does. Instead
+No fixed tolerance works, because stiff dynamics magnify the last bit, and a close comparison can go either way. Instead
 the graph is run eagerly with each result rounded at random, which shows how far rounding can move each element.
 """
 
@@ -13,9 +13,9 @@ from torch import Tensor, fx
 from marl_envs.tracing import kernels
 from marl_envs.tracing.internals import Kernel
 
-TOLERANCE = 1e-4  # absolute and relative; a smaller difference needs no explanation
+TOLERANCE = 1e-4  # This is both absolute and relative. A smaller difference is always accepted.
 _MAX_RUNS = 24
-_MARGIN = 4  # times the spread seen in those runs
+_MARGIN = 4  # A difference is accepted up to this many times the spread of those runs.
 _EXACT = frozenset(
     {"alias", "clone", "cat", "diagonal", "expand", "full", "permute", "reshape", "select", "slice", "view", "where"}
     | {"abs", "amax", "amin", "clamp", "clamp_max", "clamp_min", "index", "maximum", "minimum", "neg", "getitem"}
@@ -35,7 +35,7 @@ class _Jitter(fx.Interpreter):
             return result
         units = torch.randint(-2, 3, result.shape, generator=self._generator, device="cpu").to(result.device)
         moved = result + result * torch.finfo(result.dtype).eps * units
-        return torch.where(result == result.round(), result, moved)  # counts and infinities are exact
+        return torch.where(result == result.round(), result, moved)  # Counts and infinities are exact.
 
 
 def jittered(module: fx.GraphModule, examples: list[Tensor], batch: int) -> Kernel:

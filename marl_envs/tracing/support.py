@@ -15,7 +15,7 @@ class EnvSupport:
 
     engine = Engine()
     is_known = False
-    """Whether a reset is known to leave everything alone when no mask is set, and `rehearsal` to take back a step."""
+    """Whether a reset with no mask set is known to change nothing, and `rehearsal` is known to undo a step."""
     resetting: Tensor
     """In a traced step, the flag that says whether anything is reset."""
 

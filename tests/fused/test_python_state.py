@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import queue
 import random
 import types
 from functools import partial
@@ -151,7 +152,7 @@ def module_counter(env, *_):
     return SHARED.calls
 
 
-@pytest.mark.parametrize("hook", ["step", "reset"])
+@pytest.mark.parametrize("hook", ["step", "reset", "transform"])
 @pytest.mark.parametrize(
     "use",
     [
@@ -160,16 +161,28 @@ def module_counter(env, *_):
         lambda *_: SHARED.numpy.random(),
         lambda *_: SHARED.python.random(),
         lambda *_: next(SHARED.levels),
+        lambda *_: next(SHARED.streams[0]),
+        lambda *_: SHARED.waiting.get(),
     ],
-    ids=["class", "module", "numpy", "python", "iterator"],
+    ids=["class", "module", "numpy", "python", "iterator", "in a list", "queue"],
 )
 @pytest.mark.filterwarnings("ignore:The collector goes on")
 def test_a_trial_leaves_classes_and_modules_as_they_were(use, hook):
     outcomes = []
     for compile in (True, False):
+
+        class Using(me.Transform):
+            def on_reset(self, td, masks):
+                use(self)
+
         vars(SHARED).update(calls=0, numpy=np.random.default_rng(0), python=random.Random(0), levels=itertools.count())
-        env = walkers(**{hook: use})()
-        outcomes.append((next(collector(env, Actor(), compile=compile)), use(env)))
+        SHARED.streams, SHARED.waiting = [itertools.count()], queue.SimpleQueue()
+        list(map(SHARED.waiting.put, range(99)))
+        env = owner = walkers(**{} if hook == "transform" else {hook: use})()
+        if hook == "transform":
+            env = me.TransformedEnv(env, Using())
+            (owner,) = env.transforms
+        outcomes.append((next(collector(env, Actor(), compile=compile)), use(owner)))
     assert_same(outcomes[0][0], outcomes[1][0])
     assert outcomes[0][1] == outcomes[1][1]
 

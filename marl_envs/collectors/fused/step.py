@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import queue
 from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
@@ -21,7 +22,7 @@ from marl_envs.envs.run_state import RunState
 from marl_envs.envs.stepper import Carry, Stepper
 from marl_envs.episodes.rules import touched_envs
 from marl_envs.leaves import Leaves, cloned
-from marl_envs.objects.places import Path
+from marl_envs.objects.places import Path, show
 from marl_envs.saving import plain_copy
 from marl_envs.tracing.graphs import GraphCache, plain_modes
 from marl_envs.tracing.guard import StateGuard, describe
@@ -222,10 +223,12 @@ class FusedStep:
             reach = stack.enter_context(taken_back(self._roots, self.scope, known))
             if not self.support.is_known:
                 stack.enter_context(_reloaded_on_error(self._layers[0].env))
-            if reach and resets and not self.support.is_known:  # No reset has been seen running.
+            if reach and resets:  # No reset has been seen running, so the guard does not know what one reads.
+                owners = [("transforms",)] if self.support.is_known else [("transforms",), ("env",)]
                 for path, place in reach.places.items():
-                    if path[1:2] == ("env",) and isinstance(place.get(), Iterator) and place.key in reach.names:
-                        raise NotCompilable(f"may use the iterator {place.key}, which a trial would advance", "")
+                    used = path[1:2] in owners and not reach.names.isdisjoint(path[-2:])
+                    if used and issubclass(type(place.get()), Iterator | queue.SimpleQueue):
+                        raise NotCompilable(f"may use {show(path[1:])}, which a trial would advance", "")
             yield
 
     def audit(
