@@ -20,7 +20,7 @@ def pettingzoo_section() -> str:
     return (
         f"## PettingZoo {version('pettingzoo')}, mpe2 {version('mpe2')} and magent2 {version('magent2')}\n\n"
         "The Atari games need ROMs, and have not been run. See [the adapter's page](pettingzoo.md).\n\n"
-        + table(["Id", "Play", "Groups: observation -> action", "Limits"], rows)
+        + table(["Id", "Kind", "Groups: observation -> action", "Limits and corrections"], rows)
     )
 
 
@@ -57,11 +57,12 @@ def vmas_section() -> str:
         f"## VMAS {version('vmas')}\n\n"
         f"[Partial resets](vmas.md) leave the other envs as they were in all {len(found)} scenarios, and {compiling} "
         "[compile](compiling.md).\n\n"
-        + table(["Id", "Groups: observation -> action", "Partial resets", "Compiles", "Limits"], rows)
+        + table(["Id", "Groups: observation -> action", "Partial resets", "Compiles", "Limits and corrections"], rows)
     )
 
 
 if __name__ == "__main__":
     intro = "# Games\n\nEach game below was built with its default options and passed `check_env_specs`."
-    intro += "\n`make table` writes this page."
+    intro += "\n`make table` writes this page. A group is shown as its name, its number of agents, and one agent's"
+    intro += '\nobservation shape and action. "Corrected" marks a fault of the raw game that the adapter repairs.'
     PAGE.write_text("\n\n".join([intro, pettingzoo_section(), suites_section(), vmas_section()]) + "\n")

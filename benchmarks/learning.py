@@ -135,7 +135,7 @@ def run() -> Iterator[Result]:
     with mappo.make_env(args, args.num_envs, seed=0) as env:
         env.rollout(2)
         if not env.compiled:
-            gap, detail = math.nan, f"the compiled path stepped aside: {env.compile_reason}"
+            gap, detail = math.nan, f"the compiled path fell back: {env.compile_reason}"
     yield Result("MAPPO, navigation: gap in final return when compiled", gap, "", at_most=0.1, detail=detail)
     guesses = [train(GUESSING, seed).score for seed in SEEDS]
     detail = f"{', '.join(f'{score:.3f}' for score in guesses)}; chance is 0.25"

@@ -7,7 +7,7 @@ import marl_envs as me
 from marl_envs_adapters import PettingZooEnv
 
 _TEAMS = "corrected: on an episode's first step each team takes its own actions, not the first team's"
-_WALLS = "`state` has this episode's walls"
+_WALLS = "`state` shows the current episode's walls"
 # The tests of the adapter show each of these.
 _KNOWN_LIMITS = {
     "butterfly/knights_archers_zombies": '`obs_method="vector-sequence"` has no fixed size and is refused',

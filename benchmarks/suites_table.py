@@ -8,9 +8,10 @@ from marl_envs.registry import load_adapter
 
 # The tests of the adapters show each of these.
 CORRECTIONS = {
-    "Level-Based Foraging": "The step limit is a truncation. A field need not be square. A seed alone fixes the start",
+    "Level-Based Foraging": "The step limit is a truncation. A field need not be square. The start of a seeded episode "
+    "does not depend on earlier episodes",
     "RWARE": "The step limit is a truncation. Options that would give wrong observations or no rewards are refused",
-    "Overcooked": "A price or a cooking time may be 0. Each kitchen keeps its own recipes. `rew_shaping_params` may "
+    "Overcooked": "A price or a cooking time may be 0. Envs do not share their recipes. `rew_shaping_params` may "
     "leave out keys. `tutorial_3`, whose bonus is infinite, needs `order_bonus=`",
     "SMAC, SMACv2": "Each battle's rewards are scaled by its own enemies, however often the game is seeded",
     "SMAClite": "An episode's first `state` does not show the last episode's actions",

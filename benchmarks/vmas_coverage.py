@@ -14,7 +14,7 @@ from marl_envs_adapters.vmas.compiled import CompiledStep
 
 
 def reason(scenario: str, *, build: bool = False) -> str | None:
-    """Play a scenario with `compile=True`, through a reset, and return why it stepped aside, if it did.
+    """Play a scenario with `compile=True`, through a reset, and return why it fell back, if it did.
 
     Without `build` the recorded graph is run as it is, which takes seconds where compiling takes minutes.
     """

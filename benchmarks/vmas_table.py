@@ -8,8 +8,8 @@ from marl_envs_adapters import VmasEnv
 
 # What trials with the default options cannot show, and what the adapter corrects.
 _KNOWN_LIMITS = {
-    "road_traffic": "slow: resets loop over envs and agents in Python. Corrected: the first reward no longer compares "
-    'its steering with the last episode\'s, and with `map_type="2"` a new seed forgets the recorded crashes',
+    "road_traffic": "slow: resets loop over envs and agents in Python. Corrected: an episode's first reward ignores "
+    'the last episode\'s steering, and with `map_type="2"` a new seed clears the recorded crashes',
     "het_mass": "all envs share the agents' masses, which only a reset of the whole batch redraws",
     "sampling": "a reset of the whole batch is slow: it evaluates the density cell by cell",
     "wind_flocking": "corrected: each episode starts in the full wind, not in the wind that the last one ended with",

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from marl_envs.collectors.borrowing import evaluating
+from marl_envs.collectors.evaluation_env import evaluating
 from marl_envs.collectors.policies import placed
 from marl_envs.counts import checked_count
 from marl_envs.envs import EnvBase

@@ -17,9 +17,9 @@ class RayCollector(PooledCollector):
     started. If there is none it starts a local one, which listens on loopback alone and ends with the collector.
 
     Args:
-        restart: whether an actor that dies, hangs or loses its node is replaced, rather than a `WorkerError`.
+        restart: whether to replace an actor that dies, hangs or loses its node. Otherwise `WorkerError` is raised.
         remote_options: Ray's options for each actor, such as `{"num_gpus": 0.5}`.
-        options: the other arguments of `MultiSyncCollector`, but for `start_method`.
+        options: the other arguments of `MultiSyncCollector`, except `start_method`.
 
     Starting Ray takes too long for an example here; `docs/collectors.md` has one.
     """

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from marl_envs.collectors.borrowing import evaluating
+from marl_envs.collectors.evaluation_env import evaluating
 from marl_envs.collectors.policies import placed
 from marl_envs.collectors.schedule import MAX_STEPS, EpisodeSchedule
 from marl_envs.counts import checked_count

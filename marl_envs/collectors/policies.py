@@ -26,7 +26,7 @@ _MODULE_ATTRIBUTES = frozenset(vars(Module()))
 
 
 class NamedParts:
-    """The modules, free parameters and generators among some named objects."""
+    """The modules, generators and parameters outside any module that are found among some named objects."""
 
     def __init__(self, objects: Mapping[str, Any], declared: Mapping[str, Any] | None = None) -> None:
         declared = {name: eager(part) for name, part in (declared or {}).items()}
@@ -44,7 +44,7 @@ class NamedParts:
         self.generators = {
             name: part for name, part in outer.items() if rng.is_generator(part) and not rng.is_global(part)
         }
-        # All that a policy can take from an env is `rand_action`.
+        # A policy that holds an env may call its `rand_action`, so that generator counts as a part of the policy.
         self.generators |= {
             name: declarations_of(part).run.action_rng for name, part in outer.items() if isinstance(part, EnvBase)
         }
@@ -63,7 +63,7 @@ class NamedParts:
         return {eager_name(name): layer for name, layer in below}
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
-        """Copy in those of `weights` that have a place here."""
+        """Copy in each of `weights` whose name matches a parameter or buffer here."""
         weights = {eager_name(name): value for name, value in weights.items() if value is not None}
         with torch.no_grad():
             for name, parameter in self.parameters.items():
@@ -117,7 +117,7 @@ class PolicyParts(NamedParts):
         }
 
     def as_saved(self, state: State) -> NamedParts:
-        """Return the parts to which the names in `state` lead, under those names."""
+        """Look up the parts that `state` names, and return them under their saved names."""
         saved = [*map(eager_name, state["weights"]), *state["generators"]]
         starts = tuple(f"{name}." for name in saved)
         declared = {
@@ -126,7 +126,7 @@ class PolicyParts(NamedParts):
         return NamedParts(self.reach.objects_along(saved), declared)
 
     def load_state_dict(self, state: State, exact: bool = True) -> None:
-        """Copy in what has a place here. An array of another shape, such as a cache, stays as it is."""
+        """Load the saved parts that this policy has. An array of another shape, such as a cache, stays as it is."""
         load_values(self.reach, state["values"], exact)
         for name, was in state["arrays"].items():
             own = _writable_view(place.get()) if (place := self.reach.find(name)) else None
@@ -138,7 +138,7 @@ class PolicyParts(NamedParts):
             rng.set_state(saved.generators[name], state["generators"][name])
 
     def take_streams(self, earlier: "PolicyParts") -> None:
-        """Let the generators go on from where those of an `earlier` copy of the policy are."""
+        """Give the generators the states that they had in an `earlier` copy of the policy."""
         for name in self.generators.keys() & earlier.generators.keys():
             rng.set_state(self.generators[name], rng.get_state(earlier.generators[name]))
 

@@ -27,7 +27,7 @@ class _AbsentCollector(NotPartOfAPolicy):
 
 
 class _Content(NamedTuple):
-    """What is pickled, all in one so that an object with several references stays one object."""
+    """Everything that is sent. It is one pickle, so that an object with several references stays one object."""
 
     policy: Policy | None
     declared: dict[str, Any]
@@ -39,12 +39,12 @@ class _Content(NamedTuple):
 
 @dataclass(frozen=True)
 class PolicyCopy:
-    """The whole policy travels, so that an exploration rate or `eval()` arrives with the weights, and all at once."""
+    """A pickle of the whole policy, so that an exploration rate or `eval()` arrives together with the weights."""
 
     version: int
     pickled: bytes
     classes: tuple[type, ...]
-    """Those of the user's script. A worker that has been sent them can send their exceptions back as themselves."""
+    """The classes from the user's script. A worker that has them can send back exceptions with their own types."""
 
     @classmethod
     def of(cls, policy: Policy | None, state: PolicyState, version: int, to_cpu: bool = False) -> Self:
@@ -53,7 +53,7 @@ class PolicyCopy:
         weights, training = parts.weights(), {name: layer.training for name, layer in parts.layers().items()}
         if lazy := [name for name, value in weights.items() if is_lazy(value)]:
             raise ValueError(
-                f"{lazy[0]} is still lazy, so each worker would make up its own. Call the policy once on env.reset()."
+                f"{lazy[0]} is still lazy, so each worker would initialise it. Call the policy once on env.reset()."
             )
         assignments = assignments_for(parts.reach)
         content = _Content(policy, state.declared, weights, training, state.first, assignments)
@@ -72,14 +72,14 @@ class PolicyCopy:
 
 
 class WorkerPolicyState(PolicyState):
-    """Opens the copies that a worker is sent, and lets the policy play no other weights than theirs."""
+    """Unpickles the copies that a worker is sent, and refuses a policy that uses any weights but those it was sent."""
 
     def __init__(self) -> None:
         super().__init__(None, None)
         self.generators: dict[str, Any] = {}
-        """Those of the copy that was opened last."""
+        """The random generators of the latest copy."""
         self._imported: dict[str, Tensor] | None = None
-        """The weights that this worker's imports built. Its env may hold on to them, as to an opponent."""
+        """The weights that this worker built by importing modules. Its env may keep using them, as in an opponent."""
 
     def open(self, copy: PolicyCopy, device: torch.device | None) -> Policy | None:
         content: _Content = Codec().loads(copy.pickled)
@@ -112,7 +112,7 @@ class WorkerPolicyState(PolicyState):
         raise ValueError(
             f"The policy uses a parameter of shape {list(found[0].shape)} that this worker built "
             "itself, so it would not play the weights that you train. Keep that network in an attribute, a closure or "
-            "a global of the policy, as policy_state= cannot put it behind a cache. If the policy builds it on its "
+            "a global of the policy; policy_state= cannot reach one behind a cache. If the policy builds it on its "
             "first call, call the policy once on env.reset()."
         )
 
@@ -123,7 +123,7 @@ def _load_what_was_imported(parts: PolicyParts, weights: Mapping[str, Any]) -> N
     odd = [name for side, other in ((own, weights), (weights, own)) for name in _only_in(side, other)]
     if odd:
         raise ValueError(
-            f"The workers import the policy's module afresh, and {odd[0]} is then "
+            f"The workers import the policy's module afresh, and in their copy {odd[0]} is "
             f"{'there, unlike here' if odd[0] in own else 'missing'}. Make the policy an nn.Module or a closure."
         )
     sent = {id(value) for value in weights.values()}

@@ -1,4 +1,4 @@
-"""What the multi-process and Ray collectors share, which is all but the transport."""
+"""The base of the multi-process and Ray collectors, which differ only in how they reach their workers."""
 
 import functools
 import secrets
@@ -51,7 +51,7 @@ _CONSEQUENCE = (
 class PooledCollector(CollectorBase):
     """Runs a `WorkerCollector` for each factory, in the `WorkerPool` that a subclass starts.
 
-    A background thread fetches each batch, so that Ctrl-C stops only the wait for it, and never a message half way.
+    A background thread fetches each batch, so that Ctrl-C interrupts only the wait and never cuts a message in half.
     """
 
     _sync: bool
@@ -95,18 +95,17 @@ class PooledCollector(CollectorBase):
         """The copy of the policy that each worker is known to have been sent."""
         self._delivered, self._episodes, self._losses = [0] * count, [0] * count, [0] * count
         self._open_episodes: list[Any] = [None] * count
-        """What each worker's last batch left open, for its replacement to end."""
+        """The episodes that each worker's last batch left unfinished. If it is lost, its replacement truncates them."""
         self._orders: dict[int, int] = {}
-        """The number of random steps in the batch that each worker owes."""
+        """The number of random steps in the batch that each worker has been asked for and has yet to deliver."""
         self._frames_ordered = 0
         self._statistics: Statistics = {}
-        """The transforms' running statistics over all workers. Each worker takes them up as its next batch begins."""
+        """The transforms' running statistics over all workers. Each worker loads them when its next batch begins."""
         self._settings: dict[object, Sequence[Call]] = {}
-        """For each setting of the envs, in order, the call that gives it to each worker's replacement."""
+        """For each setting that was changed, oldest first, the calls that repeat the change in a replacement worker."""
         self._asked: set[int] = set()
         self._job: BackgroundJob | None = None
         self._interaction: InteractionType | None = None
-        """How often each worker has met weights that it was not sent, since its last batch."""
         self._pool = self._start_pool([self._builder(index) for index in range(count)], timeout, start_method)
         try:
             self._envs = self._compare_envs()
@@ -121,7 +120,7 @@ class PooledCollector(CollectorBase):
     ) -> WorkerPool: ...
 
     def update_policy_weights_(self) -> None:
-        """Copy the policy as it is now, as the next version. A worker takes it up whole, as its next batch begins."""
+        """Copy the policy as it is now, as the next version. Each worker switches to it when its next batch begins."""
         self._require_open()
         self._copy = self._copied(self.policy_version + 1)
         self.policy_version += 1
@@ -149,7 +148,7 @@ class PooledCollector(CollectorBase):
         self._midway, self._ready, self._open_episodes = False, None, [None] * self.num_workers
 
     def state_dict(self, exact: bool = True) -> State:
-        """Return all that is needed to go on bit for bit: each worker's state, and the policy's weights.
+        """Return what is needed to resume bit for bit: each worker's state, and the policy's weights.
 
         With `exact=False`, return only what `load_state_dict(state, exact=False)` needs. That works with any env, and
         after any error. It is all that an asynchronous collector saves, as its batches depend on timing.
@@ -161,7 +160,7 @@ class PooledCollector(CollectorBase):
         return seal(self._source, self._state_with(self._progress_of_workers()) | {"exact": False})
 
     def load_state_dict(self, state_dict: Mapping[str, Any], exact: bool = True) -> None:
-        """Go on from a `state_dict()` of as many workers, on any transport. What is refused changes nothing.
+        """Resume from the state of as many workers, be they processes or Ray actors. A refused load changes nothing.
 
         With `exact=False`, keep the weights, counters and statistics, and start new episodes with new ids. The state
         may then be from any kind of collector, with any number of workers and envs, and its game need not replay.
@@ -189,7 +188,7 @@ class PooledCollector(CollectorBase):
         self._pool.close()
 
     def _pause(self) -> None:
-        """Free the pool for other requests. Those drop the workers' batches, which can be asked for again."""
+        """Free the pool for other requests. Those discard pending answers, but each worker can resend its batch."""
         self._require_open()
         if self._job is not None:
             self._job.wait()
@@ -241,7 +240,7 @@ class PooledCollector(CollectorBase):
             self._ready = ready = self._stacker.alone(first, batch)
         else:
             self._ready = ready = self._stacker.episodes({first: batch}, self.pad_to)
-            self._frames_ordered += self._frames_in(ready)  # It was not known before.
+            self._frames_ordered += self._frames_in(ready)  # The length of whole episodes is known only now.
         self._statistics = totals(batch.statistics) | {
             name: pooled([known, *(share.unshared for share in batch.statistics.get(name, ()))])
             for name, known in self._statistics.items()
@@ -270,7 +269,7 @@ class PooledCollector(CollectorBase):
         self._asked.add(index)
 
     def _turn(self, index: int) -> int:
-        """Return the row of a worker's first episode in the next batch. The turns run on from batch to batch."""
+        """Return the row of a worker's first episode in the next batch. Rows go round-robin, across batches too."""
         return (index - sum(self._episodes)) % self.num_workers
 
     def _send_with_policy(self, index: int, method: str, *arguments: Any) -> None:
@@ -329,7 +328,7 @@ class PooledCollector(CollectorBase):
         return PolicyCopy.of(placed(self.policy, CPU if moves else None), self._policy_state, version, to_cpu)
 
     def _compare_envs(self) -> int:
-        """Refuse workers whose batches would not fit together, part their streams, and return the envs in each."""
+        """Check that the workers' specs match, reseed any that share a seed, and return the envs in each worker."""
         reports: list[EnvReport] = self._pool.call("describe")
         require_same_specs([report.specs for report in reports], "worker")
         self._added = reports[0].added
@@ -350,7 +349,7 @@ class PooledCollector(CollectorBase):
             return self._state_with(self._from_each(lambda index: self._send_with_policy(index, "save")))
 
     def _progress_of_workers(self) -> list[State]:
-        """Return each worker's statistics and count of episodes. Of a lost worker only the count is left."""
+        """Return each worker's statistics and episode count. For a lost worker, only the count is known."""
         with self._pool.starting():
             for index in range(self.num_workers):
                 self._pool.send(index, "save_progress", self._statistics)
@@ -373,7 +372,7 @@ class PooledCollector(CollectorBase):
 
     def _restore(self, state: State) -> None:
         workers = [sealed["state"] for sealed in state["workers"]]
-        # The workers play the weights of the last update, which the policy here may have moved on from.
+        # The workers play the weights of the last update, and the caller's policy may have been trained since then.
         with self._policy_state.with_state(self.policy, workers[0]["policy"]):
             copy = self._copied(state["policy_version"])
         with self._pool.starting():
@@ -386,7 +385,7 @@ class PooledCollector(CollectorBase):
         self._note_loaded()
 
     def _note_loaded(self) -> None:
-        """Learn what a load has given the workers: their statistics, and what a replacement needs."""
+        """After a load, fetch the workers' statistics, and the episodes and settings that a replacement would need."""
         if self._restart:
             self._open_episodes = self._from_each(lambda index: self._pool.send(index, "open_episodes"))
             saved = self._settings_of_envs()

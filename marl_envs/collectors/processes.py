@@ -22,18 +22,18 @@ class _ProcessCollector(PooledCollector):
 
 
 class MultiSyncCollector(_ProcessCollector):
-    """Yields batches `[workers, *B, T]` of `frames_per_batch` frames in all, played when they are asked for.
+    """Yields batches `[workers, *B, T]` of `frames_per_batch` frames in all. Workers play only while you wait for one.
 
     Each worker process runs a copy of the policy beside its env; `update_policy_weights_()` renews the copies.
     It takes `Collector`'s arguments, with these differences.
 
     Args:
         factories: for each worker, a function that builds its env. Lambdas and closures work.
-        seed: gives each worker's env and policy a stream that is derived from it.
-        policy_device: as `env_device`, one device or a list with one for each worker.
+        seed: gives each worker's env and policy a random stream that is derived from it.
+        policy_device: one device, or a list with one for each worker. `env_device` takes the same forms.
         storing_device: by default, the CPU.
-        timeout: the seconds after which a step, the policy's part included, counts as hung; None for no limit.
-        restart: whether a dead or hung worker is replaced, rather than a `WorkerError`.
+        timeout: the seconds after which a step, including the policy's call, counts as hung. None sets no limit.
+        restart: whether to replace a dead or hung worker. Otherwise the collector raises `WorkerError`.
         start_method: "forkserver" (the default on Linux), "spawn" (elsewhere) or "fork".
 
     >>> import marl_envs as me

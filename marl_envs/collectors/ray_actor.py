@@ -1,4 +1,4 @@
-"""A Ray actor in the place of a worker process: the same messages, over another transport."""
+"""A Ray actor that takes the place of a worker process. It exchanges the same messages, through Ray's calls."""
 
 import contextlib
 import json
@@ -55,7 +55,7 @@ class _Status(list[int]):
 
 
 class Actor:
-    """The far end. It serves in its main thread as a worker process does, and returns what that would have sent."""
+    """The actor itself. It answers in its main thread, and returns the messages that a worker process would send."""
 
     def __init__(self, key: str) -> None:
         ignore_job_signals()
@@ -87,7 +87,7 @@ class ActorWorker(Worker):
             self._status, self._working_on = [-1, 0], self._serial
 
     def check(self, now: float) -> None:
-        """With no memory in common, the heartbeat has to be fetched."""
+        """Fetch the heartbeat from the cluster's store, because an actor shares no memory with its parent."""
         if self._silence >= self._step_timeout / 4:
             self._status = self._link.status(self._working_on) or self._status
         super().check(now)
@@ -124,14 +124,14 @@ class _Surroundings:
 
 
 class _Link:
-    """Stands for a worker's channel and its process. `socket` holds a byte for each message that has come."""
+    """Acts as a worker's channel and process. `socket` gets a byte for each message, so `listen` can wait on it."""
 
     patience: float | None = None
 
     def __init__(self, actor_class: Any) -> None:
         self._key = f"marl_envs-{uuid.uuid4().hex}"
         self._actor = actor_class.remote(self._key)
-        self.pid = repr(self._actor)  # How the warning of a restart names it; this holds the id that Ray's logs use.
+        self.pid = repr(self._actor)  # A restart's warning shows this, and it contains the id that Ray's logs use.
         self.socket, self._bell = socket_pair()
         self._inbox: deque[Message | BaseException] = deque()
         self._awaited: set[Future[list[Message]]] = set()
@@ -152,7 +152,7 @@ class _Link:
 
     def status(self, serial: int) -> Any:
         """Return what the actor has published while it worked on request `serial`, if anything."""
-        with contextlib.suppress(Exception):  # A loss shows in the answer that is awaited, and silence in the timeout.
+        with contextlib.suppress(Exception):  # If the actor is lost or hung, its pending request or timeout says so.
             published_for, status = json.loads(store_get(self._key))
             return status if published_for == serial else None
         return None
@@ -161,7 +161,7 @@ class _Link:
         return 0 if self._actor is None else None
 
     def kill(self) -> None:
-        with contextlib.suppress(Exception):  # It has gone with its cluster.
+        with contextlib.suppress(Exception):  # The cluster may already have been shut down.
             ray.kill(self._live_actor())
             store_delete(self._key)
         self._actor = None

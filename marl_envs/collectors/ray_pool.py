@@ -19,7 +19,7 @@ from marl_envs.workers.worker import Worker
 
 
 class RayPool(WorkerPool):
-    """Supervises actors as `WorkerPool` does processes. It leaves Ray as it found it: running, or not."""
+    """Supervises actors as `WorkerPool` does processes. Closing it shuts Ray down only if a pool started Ray."""
 
     def __init__(
         self, builders: Sequence[Callable[[], Any]], timeout: float | None, remote_options: Mapping[str, Any]
@@ -29,7 +29,7 @@ class RayPool(WorkerPool):
         self._actor_class = ray.remote(Actor)
         self._actor_class.options(**self._options)  # Refuses a bad option before any cluster starts.
         try:
-            with rng.forked():  # Ray draws its ports from them.
+            with rng.forked():  # Ray draws its ports from the global generators.
                 _connection.open(self)
             self._cpus = 0 if _connection.is_private else 1
             _warn_if_too_small(len(builders) * self._options.get("num_cpus", self._cpus))
@@ -37,7 +37,7 @@ class RayPool(WorkerPool):
         except BaseException:
             _connection.release(self)
             raise
-        # After a node is lost there may be no CPU left to reserve, and sharing one beats waiting for a new node.
+        # Replacements reserve no CPU. After a node is lost none may be free, and sharing beats waiting for a new node.
         self._cpus = 0
 
     def close(self) -> None:
@@ -53,7 +53,7 @@ class RayPool(WorkerPool):
 
 
 class _Connection:
-    """This process's connection to Ray. If a pool has made it, it ends with the last pool."""
+    """This process's connection to Ray. If a pool opened the connection, it is closed with the last pool."""
 
     def __init__(self) -> None:
         self._users: weakref.WeakSet[RayPool] = weakref.WeakSet()
@@ -62,7 +62,7 @@ class _Connection:
 
     @property
     def is_private(self) -> bool:
-        """Whether the cluster is one that was started here, and so has no other work to ration CPUs with."""
+        """Whether we started the cluster. It then runs no other work, so our actors need not reserve CPUs."""
         return self._cluster is not None and self._made == _job()
 
     def open(self, pool: RayPool) -> None:
@@ -99,7 +99,7 @@ def _sigterm_handler_kept() -> Iterator[None]:
 
 
 def _job() -> tuple[str, str] | None:
-    """Tell one connection from the next, since the user may shut Ray down and start it again."""
+    """Identify the current connection, since the user may shut Ray down and start it again."""
     if not ray.is_initialized():
         return None
     context = ray.get_runtime_context()

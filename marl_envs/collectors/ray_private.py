@@ -1,4 +1,4 @@
-"""The only use of Ray's private API, for what it has no public way to do: above all, to stay off the network."""
+"""All our uses of Ray's private API. The main one is a local cluster that cannot be reached from the network."""
 
 import os
 from typing import Any
@@ -22,8 +22,8 @@ def cluster_to_join() -> str | None:
 class LocalCluster(node.Node):
     """A cluster of one node that listens on loopback alone, and does not end on the job's signals.
 
-    The one that `ray.init()` starts listens, with no password, on the address that faces the internet. Build this in a
-    worker process, with which all of Ray's processes are then killed.
+    The cluster that `ray.init()` starts listens on the machine's public address, with no password. Build this one in a
+    worker process, so that all of Ray's processes are killed with that worker.
     """
 
     def __init__(self) -> None:
@@ -37,4 +37,4 @@ class LocalCluster(node.Node):
         return f"[::ffff:127.0.0.1]:{self.gcs_address.rpartition(':')[2]}"
 
     def start_api_server(self, **options: Any) -> None:
-        """Start none: even with the dashboard and usage reports off, it queries three clouds' metadata services."""
+        """Do nothing. Even with the dashboard and usage reports off, that server queries clouds' metadata services."""

@@ -75,7 +75,7 @@ class BatchStacker:
         for key, value in batch.leaves.items():
             shape = envs + value.shape[len(envs) + 1 if batch.places is None else 1 :]
             known = self._forms.setdefault(key, Form(shape, value.dtype))
-            if known.shape == shape and "info" in key:  # Its dtype widens in each worker when the game first needs it.
+            if known.shape == shape and "info" in key:  # An info's dtype may have widened in only some workers so far.
                 self._forms[key] = Form(shape, wider_dtype(known.dtype, value.dtype))
             elif known != (shape, value.dtype):
                 raise ValueError(

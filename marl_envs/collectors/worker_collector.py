@@ -35,7 +35,7 @@ TRAJ_IDS: Key = ("collector", "traj_ids")
 class WorkerBatch:
     """One worker's batch: `[*B, T]`, or the `[frames]` of whole episodes.
 
-    Shared memory is the worker's to overwrite once it is asked for the next.
+    If the batch is in shared memory, the worker overwrites it when it is asked for the next batch.
     """
 
     number: int
@@ -44,7 +44,7 @@ class WorkerBatch:
     episodes: int
     statistics: Shares
     places: tuple[np.ndarray, np.ndarray] | None
-    """Of whole episodes: each frame's episode, and its place in that."""
+    """For whole episodes, the index of each frame's episode, and the frame's time step within it."""
     open_episodes: dict[Key, Any] | None
 
     @property
@@ -53,11 +53,11 @@ class WorkerBatch:
 
 
 class EnvReport(NamedTuple):
-    """What a worker tells of the env that it has built."""
+    """What a worker reports about the env that it has built."""
 
     specs: EnvSpecs
     seed: int | None
-    """What its factory gave it, or its copies, without asking for twins."""
+    """The seed that the factory gave the env or its copies, unless it passed `static_seed=True`."""
     added: list[Key]
     """The keys that `restart` adds to each side of a step."""
 
@@ -67,9 +67,9 @@ class WorkerCollector(Collector):
 
     Args:
         sharers: the number of workers whose frames make up `frames_per_batch`.
-        seed: of the policy's streams; with `seeds_env`, of the env too.
+        seed: seeds the policy's random streams, and the env too if `seeds_env` is set.
         episodes: how many trajectory ids have been used by the workers that this one replaces.
-        settings: what those were told about their envs, in order.
+        settings: the changes that were made to those workers' envs, which are repeated here in order.
         shares_memory: whether the parent is on this machine.
         restart: whether a lost worker is replaced, so that batches need the keys that mark a lost step.
         lost_episodes: the `open_episodes()` of the worker that this one replaces. Its first frame ends them.
@@ -141,7 +141,7 @@ class WorkerCollector(Collector):
         episodes: int | None,
         interaction: InteractionType | None,
     ) -> WorkerBatch:
-        """Return batch `number`: the last one again, if an error kept the parent from taking it.
+        """Return batch `number`. If an error kept the parent from taking the last batch, it is sent again.
 
         `episodes` is this worker's share, if batches hold whole episodes.
         """
@@ -165,7 +165,7 @@ class WorkerCollector(Collector):
         self._last_batch = self._lost_episodes = None
 
     def open_episodes(self) -> dict[Key, Any] | None:
-        """Return what the next step starts from, and its trajectory ids, if a replacement would have to end them."""
+        """Return the current observations and trajectory ids, which a replacement worker needs for its lost step."""
         if self._loop is None or not self._restart or self.reset_at_each_iter:
             return self._lost_episodes
         current = moved(self._stepper.state.current, CPU) | {TRAJ_IDS: torch.from_numpy(self._ids)}
@@ -251,14 +251,14 @@ class WorkerCollector(Collector):
             self._stepper.set_statistics(statistics)
 
     def _share_statistics(self) -> None:
-        """Leave that to the parent, which merges those of all workers."""
+        """Do nothing, because the parent merges the statistics of all workers."""
 
     def _receive(self, copy: PolicyCopy | None) -> None:
         if copy is None or self._stream is None:
             return
         policy = self._policy_state.open(copy, self._policy_device)
         earlier, self._generators = self._generators, self._policy_state.generators
-        # Every worker's copy comes with the same state in the generators that the policy holds.
+        # Every worker's copy arrives with the same generator states, so each worker must set its own.
         for name, generator in self._generators.items():
             if name in earlier:
                 rng.set_state(generator, rng.get_state(earlier[name]))
@@ -280,7 +280,7 @@ class WorkerCollector(Collector):
 
     def _play_step(self, loop: RolloutLoop, random: bool) -> None:
         heartbeat()
-        self._slot[0] = -1  # The policy acts first, and its faults are no env's.
+        self._slot[0] = -1  # The policy runs first, and an error in it must not be blamed on an env.
         super()._play_step(loop, random)
 
 

@@ -1,7 +1,7 @@
-"""Supervised worker processes and the memory they share, under `ParallelEnv` and the multi-process collectors.
+"""Supervised worker processes and their shared memory, on which `ParallelEnv` and the multi-process collectors run.
 
-Nothing here knows about envs. `WorkerPool` is the way in. Inside a worker, `progress` and `heartbeat` tell the parent
-where the work has got to. Only the two errors are public, through `marl_envs`.
+Nothing here knows about envs. Start reading at `WorkerPool`. Inside a worker, `progress` and `heartbeat` tell the
+parent how far the work has got. Only the two errors are public, through `marl_envs`.
 """
 
 from marl_envs.memory import usable_cores

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 _HEADER = struct.Struct("<4sBBQQ")  # Magic, kind, descriptors, serial number, payload size.
 _MAGIC = b"marl"
 _AT_ONCE = 1024
-# A time limit is waited out in this many slices. A job that is suspended, however long, uses up only one of them.
+# A timeout is waited for in this many slices, so that a suspension of the job, however long, uses up only one of them.
 SLICES = 10
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -37,7 +37,7 @@ class Message(NamedTuple):
 
 
 class Channel:
-    """One end of a socket. `OSError` from either call means that the other end is lost, or cannot be understood."""
+    """One end of a socket. `send` and `receive` raise `OSError` if the other end is gone or a message is corrupt."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -120,7 +120,7 @@ _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def private(connection: socket.socket) -> socket.socket:
-    """Keep a socket out of every process that this one starts, so that its closing always means our end."""
+    """Keep a socket out of child processes, so that it closes when this process ends and the other end notices."""
     connection.set_inheritable(False)
     connection.settimeout(None)  # Whatever socket.setdefaulttimeout says.
     _private.add(connection)

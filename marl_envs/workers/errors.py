@@ -32,7 +32,7 @@ class RemoteTraceback(Exception):
 
 @dataclass
 class PackedException:
-    """An exception, in parts that are pickled one by one so that no bad part loses the others."""
+    """An exception whose parts are pickled separately, so that one unpicklable part does not lose the others."""
 
     whole: bytes | None
     classes: list[bytes | None]
@@ -55,7 +55,7 @@ class PackedException:
         )
 
     def unpack(self, codec: Codec) -> BaseException:
-        """Return the exception itself; failing that, one of its class, or of the nearest base that can be loaded."""
+        """Return the exception. If it does not unpickle, rebuild it from its class or the nearest loadable base."""
         error = _load(self.whole, codec, None)
         # An `__init__` that formats its arguments formats them a second time when it is unpickled.
         if not isinstance(error, BaseException) or _text(error) != self.message:
@@ -77,7 +77,7 @@ class PackedException:
 
 @dataclass(frozen=True)
 class PackedWarning:
-    """A warning, with the place that it was raised from, so that the parent's filters can judge it."""
+    """A warning with its file and line, so that the parent's warning filters can be applied to it."""
 
     message: str
     category: bytes | None
@@ -105,7 +105,7 @@ def _module_of(filename: str) -> str | None:
 
 
 def _file(module: Any) -> str | None:
-    # Not getattr: some entries of sys.modules import or warn when they are asked for an attribute.
+    # Avoid getattr, because some entries of sys.modules import or warn when they are asked for an attribute.
     try:
         return object.__getattribute__(module, "__dict__").get("__file__")
     except AttributeError:

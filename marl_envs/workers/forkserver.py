@@ -1,7 +1,7 @@
 """A process that has imported torch and done nothing with it, from which workers are forked in milliseconds.
 
-It is started on first use, with the job's signals blocked, and ends with its parent. multiprocessing's own would import
-the user's script into every worker, and what it preloads is a setting of the whole program.
+It is started on first use, with the job's signals blocked, and ends with its parent. We cannot use multiprocessing's
+fork server, which imports the user's script into every worker and has one preload list for the whole program.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ class ServedProcess:
             if pid is None:
                 raise WorkerError(
                     "The fork server ended before it could start a worker; its error, if any, is on stderr. "
-                    'start_method="spawn" does without it.'
+                    'start_method="spawn" needs no fork server.'
                 )
         except BaseException:
             self._reports.close()
@@ -87,28 +87,28 @@ class _Client:
                 process.wait()
 
     def abandon(self) -> None:
-        """In a forked child: the server is the parent's, and `Popen` must not warn that it still runs."""
+        """Forget the server in a forked child. It belongs to the parent, so `Popen` must not warn that it runs on."""
         if self._server is not None:
             self._server[0].returncode = 0
         self._lock, self._server = threading.Lock(), None
 
 
 _client = _Client()
-# Not atexit: finalizers run newest first, so pools that are still open get to close their envs before this.
+# Unlike atexit, finalizers run newest first, so pools that are still open close their envs before the server stops.
 weakref.finalize(_client, _client.stop)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_client.abandon)
 
 
 def main(descriptor: int) -> NoReturn:
-    """Fork a worker for each request, report each one's exit, and take them all along when the parent goes."""
+    """Fork a worker for each request, report each worker's exit, and kill them all when the parent ends."""
     requests = private(socket.socket(fileno=descriptor))
     woken, waker = map(private, socket.socketpair())
     waker.setblocking(False)
     signal.set_wakeup_fd(waker.fileno())
     signal.signal(signal.SIGCHLD, lambda *_: None)
     importlib.import_module("marl_envs._api")  # The package itself loads lazily.
-    gc.freeze()  # The workers' collections would otherwise walk, and so copy, every page of the imports.
+    gc.freeze()  # Otherwise each worker's garbage collector would touch, and so copy, every page of the imports.
     workers: dict[int, socket.socket] = {}
     while True:
         ready = readable([requests, woken], 3600)

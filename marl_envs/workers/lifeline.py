@@ -15,14 +15,14 @@ from marl_envs.workers.signals import JOB_SIGNALS
 def hold(lifeline: socket.socket) -> None:
     """Lead a new process group, which is killed when the other end of `lifeline` closes.
 
-    Nothing is ever sent on the lifeline. The kill comes from outside the interpreter, because a stuck simulator may
-    hold the GIL. (Linux's parent-death signal would not do: it follows the thread that started us, not the process.)
+    `lifeline` is a socket on which nothing is sent. The kill comes from outside the interpreter, because a stuck
+    simulator may hold the GIL. Linux's parent-death signal is no use, as it fires when the parent's thread ends.
     """
     if sys.platform == "win32":
         threading.Thread(target=_exit_when_closed, args=(lifeline,), daemon=True).start()
         return
     os.setpgid(0, 0)
-    # Outside the terminal's foreground group, a print could otherwise stop us.
+    # This group is not the terminal's foreground group, so a print could otherwise suspend the worker.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     try:
         _kill_by_kernel(lifeline)

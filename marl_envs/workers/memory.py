@@ -21,10 +21,10 @@ _ALIGNMENT = 64
 class SharedTensors:
     """Zeroed CPU tensors in one block of shared memory.
 
-    Put the object itself in a builder, an argument or an answer of a `WorkerPool`, and the other side gets `tensors`
-    over the same memory. (A tensor sent without it is copied.) The memory is freed when the last process drops its
-    last view, or dies. It does not come out of `/dev/shm`, and is reserved here, so a shortage is a `MemoryError` now
-    rather than a bus error later.
+    Pass this object in a builder, an argument or an answer of a `WorkerPool`, and the other process gets `tensors` over
+    the same memory. A plain tensor would be copied. The memory is freed when the last process drops its last view, or
+    dies. It does not come from `/dev/shm`. It is reserved at once, so a shortage raises `MemoryError` now rather than
+    causing a bus error later.
 
     >>> shared = SharedTensors({"observation": ((4, 3), torch.float32), "done": ((4, 1), torch.bool)})
     >>> shared.tensors["observation"].shape
@@ -32,7 +32,7 @@ class SharedTensors:
     """
 
     def __init__(self, layout: Layout, handle: int | str | None = None) -> None:
-        """`handle` is that of an existing block (a descriptor, now owned by this object; on Windows a name)."""
+        """To open an existing block, pass `handle`: a descriptor that this object then owns, or on Windows a name."""
         self.layout = {key: (tuple(shape), dtype) for key, (shape, dtype) in layout.items()}
         spans, end = {}, 0
         for key, (shape, dtype) in self.layout.items():

@@ -1,4 +1,4 @@
-"""Values on their way between two processes: cloudpickle, plus shared memory and classes that keep their identity."""
+"""Pickles the values that two processes exchange. It extends cloudpickle with shared memory and class identity."""
 
 import io
 import marshal
@@ -16,15 +16,15 @@ from marl_envs.workers.memory import SharedTensors
 
 
 class Codec:
-    """One end of a conversation.
+    """Pickles and unpickles messages at one end of a connection.
 
-    A class from a script or a notebook travels by value. When one comes back, in an exception or an attribute,
-    cloudpickle would overwrite the original's methods with copies cut off from the script's globals. So each end
-    remembers which classes are the other's, and sends those back as a reference.
+    A class from a script or a notebook is sent by value. When one is sent back, in an exception or an attribute,
+    cloudpickle would overwrite the original's methods with copies that cannot see the script's globals. So each end
+    remembers which classes came from the other end, and sends those back as references.
 
-    An instance of a class in `stand_ins` stays behind, and arrives as a new instance of the class that it maps to.
-    What `torch.compile` has wrapped arrives without the wrapper, and a computed tensor without its graph. With
-    `to_cpu`, tensors, generators and devices of a GPU arrive as the CPU's, so that reading them does not start CUDA.
+    An instance of a class in `stand_ins` is not sent. The other end gets a new instance of the class that it maps to.
+    A `torch.compile` wrapper is removed, and a computed tensor is detached. With `to_cpu`, GPU tensors, generators and
+    devices are replaced by CPU ones, so that unpickling them does not start CUDA.
     """
 
     def __init__(self, stand_ins: Mapping[type, type] | None = None, to_cpu: bool = False) -> None:
@@ -114,7 +114,7 @@ def _itself(value: Any) -> Any:
     return value
 
 
-# These two only lend a pickle their names: `_Unpickler` binds them to the message that it is reading.
+# These two are only placeholder names in a pickle. `_Unpickler` replaces them with functions for its own message.
 def _own_class(number: int) -> NoReturn:
     raise pickle.UnpicklingError("Only a Codec can load this pickle")
 

@@ -17,21 +17,21 @@ from marl_envs.workers.worker import Worker, listen
 
 DEFAULT_TIMEOUT = 120.0
 START_TIMEOUT = 600.0
-# A worker is given up when it has been lost more often than this within `_RESTART_WINDOW` plus that many timeouts.
+# A worker that is lost more often than this, within `_RESTART_WINDOW` plus as many timeouts, is not restarted again.
 MAX_RESTARTS = 5
 _RESTART_WINDOW = 600.0
 _CLOSE_GRACE = 2.0
-# After an exception the others get this long to finish, so that which of several is raised does not hang on a race.
+# After one worker raises, the others get this long to finish, so that timing does not decide which exception is seen.
 _EXCEPTION_GRACE = 0.3
 
 
 class WorkerPool:
-    """One process for each builder. It calls the builder, keeps the object, and runs that object's methods on request.
+    """Starts a process for each builder. The process calls its builder, and runs the result's methods on request.
 
     Builders, arguments and answers are cloudpickled, and may hold `SharedTensors`. A request without arguments and an
-    answer of None involve no pickle. A worker's warnings are raised here, once for the pool, and its exception is
-    raised here as itself, after which the worker serves on. A worker that dies, or is silent for `timeout` seconds
-    (see `heartbeat`), is a `WorkerError` for every request until it is replaced. Closing calls the objects' `close`.
+    answer of None need no pickling. A worker's warnings and exceptions are raised in the parent, each warning once for
+    the pool, and the worker keeps serving. A worker is *lost* if it dies or sends no answer or `heartbeat` in `timeout`
+    seconds. Requests to it then raise `WorkerError` until it is replaced. Closing calls each built object's `close`.
 
     `labels` say what each worker holds, for errors: "envs 4 to 7". Use a pool from one thread at a time.
 
@@ -93,7 +93,7 @@ class WorkerPool:
         self._given_up = True
 
     def send(self, index: int, method: str, /, *args: Any, **kwargs: Any) -> None:
-        """Ask a worker to run a method, and return at once. An earlier request still open is first `settle`d."""
+        """Ask a worker to run a method, without waiting for the answer. First `settle` any unanswered request."""
         worker = self._workers[index]
         if worker.asked_at is not None:
             self.settle([index])
@@ -111,8 +111,8 @@ class WorkerPool:
     def gather(self, indices: Iterable[int] | None = None, *, return_faults: bool = False) -> list[Any]:
         """Wait for the answers of these workers (by default all), and return them in that order.
 
-        The first failure is raised without waiting for slow workers, whose requests stay open. With `return_faults`,
-        a lost worker's `WorkerError` is returned as its answer instead, ready for `replace`.
+        The first failure is raised without waiting for slow workers, whose requests stay pending. With `return_faults`,
+        a lost worker's `WorkerError` is returned as its answer instead, so that the caller can `replace` the worker.
         """
         workers = self._workers if indices is None else [self._workers[index] for index in indices]
         until = math.inf
@@ -155,9 +155,9 @@ class WorkerPool:
         return self.gather([index], return_faults=return_faults)[0]
 
     def settle(self, indices: Iterable[int] | None = None) -> None:
-        """Wait out requests that an exception or Ctrl-C has left open, and drop their answers.
+        """Wait for the requests that an exception or Ctrl-C has left pending, and discard their answers.
 
-        After this no worker is using shared memory. It costs nothing when no request is open.
+        Afterwards no worker is using shared memory. The call costs nothing when no request is pending.
         """
         workers = self._workers if indices is None else [self._workers[index] for index in indices]
         workers = [worker for worker in workers if worker.asked_at is not None]
@@ -171,8 +171,8 @@ class WorkerPool:
     def replace(self, index: int, consequence: str, builder: Callable[[], Any] | None = None) -> None:
         """Replace a lost worker with a new one, built by `builder` (by default its last), and wait until it is built.
 
-        A `RuntimeWarning` gives the fault and its `consequence`, a sentence. Raises `WorkerError` instead once this
-        worker has been lost more than `MAX_RESTARTS` times in ten minutes plus as many timeouts.
+        A `RuntimeWarning` describes the fault and ends with the sentence `consequence`. If this worker has been lost
+        more than `MAX_RESTARTS` times within ten minutes plus as many timeouts, raise `WorkerError` instead.
         """
         if not self._finalizer.alive or self._given_up:
             raise WorkerError("The workers have been closed.")

@@ -26,20 +26,20 @@ _inherited: dict[str, tuple[Codec, bytes]] = {}
 
 
 class RegisteredGames:
-    """The entries of this process's registries, pickled one by one so that a bad one loses no other."""
+    """The entries of this process's registries, pickled separately so that an unpicklable one affects no other."""
 
     def __init__(self, codec: Codec) -> None:
         self.constructors = {name: pickled for name, (_, pickled) in _inherited.items()}
         self.entries: dict[tuple[str, str], dict[str, bytes]] = {}
         for library, path in _REGISTRIES:
             for game_id, spec in list(_registry(library, path).items()):
-                with contextlib.suppress(Exception):  # A worker that asks for it is told that it is unknown.
+                with contextlib.suppress(Exception):  # The id is skipped, so a worker will report it as unknown.
                     self.entries.setdefault((library, path), {})[game_id] = self._pickled(spec, codec)
 
     def register(self, codec: Codec) -> None:
         """Make these games known in a worker."""
         _inherited.update({name: (codec, pickled) for name, pickled in self.constructors.items()})
-        # A package that registers its games when it is imported finds them there already.
+        # A package that registers its games on import will find them already registered, which is harmless.
         warnings.filterwarnings("ignore", message=".*Overriding environment")
         for (library, path), specs in self.entries.items():
             # Another machine may lack the library. The parent has shown the notice that old Gym prints.

@@ -1,4 +1,4 @@
-"""The life of a worker process: build one object, then run its methods on request."""
+"""The main loop of a worker process, which builds one object and then runs its methods on request."""
 
 import contextlib
 import os
@@ -34,22 +34,22 @@ def report_to(status: Any) -> None:
 
 
 def progress() -> MutableSequence[int]:
-    """Return this worker's slot: `progress()[0] = i` before work on env `i` lets a fault name it; -1 names none.
+    """Return this worker's status. Set `progress()[0] = i` before working on env `i`, so that errors can name it.
 
-    Keep the slot, and a write costs as much as one to a list. It is set to -1 at each request. Outside a worker
-    nobody reads it.
+    Each request resets the value to -1, which names no env. You may keep the returned sequence, and writing to it is as
+    cheap as writing to a list. Outside a worker nobody reads it.
     """
     return _status
 
 
 def heartbeat() -> None:
-    """Start this worker's `timeout` afresh, so that it bounds one step of a long request rather than the whole."""
+    """Restart this worker's `timeout`, so that it limits each step of a long request rather than the whole request."""
     _status[BEATS] += 1
 
 
 @contextlib.contextmanager
 def without_timeout() -> Iterator[None]:
-    """Keep this worker's `timeout` from running out during long work that is no step, such as compiling."""
+    """Keep this worker's `timeout` from expiring during long work other than a step, such as compiling."""
     finished = threading.Event()
     thread = threading.Thread(target=_beat_until, args=(finished,), daemon=True)
     thread.start()
@@ -72,7 +72,7 @@ def thread_limits() -> dict[str, str]:
 
 @dataclass
 class Surroundings:
-    """What a worker takes from its parent, as of the worker's start and not of the fork server's."""
+    """The settings that a worker inherits. They are read when the worker starts, as the fork server's may be stale."""
 
     status: SharedTensors
     directory: str = field(default_factory=os.getcwd)
@@ -124,7 +124,7 @@ def flush_output() -> None:
 
 
 def _detach() -> None:
-    """Drop the parent's signal handlers and input, and leave the job's signals to it."""
+    """Drop the parent's signal handlers and stdin, and let the parent alone handle signals sent to the whole job."""
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
@@ -145,7 +145,7 @@ class Server:
         self.channel = channel
         self.codec = Codec()
         self.target: Any = None
-        # The parent's filters decide; ours only keep a warning in a loop from being sent on every step.
+        # The parent's filters decide what is shown. These only keep a repeated warning from being sent on every step.
         self.warnings = warnings.catch_warnings(record=True).__enter__()
         warnings.resetwarnings()
         warnings.simplefilter("default")
@@ -197,5 +197,5 @@ class Server:
             return self.codec.dumps(result)
         except Exception as error:
             raise TypeError(
-                f"The answer cannot be pickled, so it cannot leave its worker process: {error}. Ask for plain data."
+                f"The answer cannot be pickled, so it cannot leave its worker process: {error}. Return plain data."
             ) from error

@@ -1,4 +1,4 @@
-"""Leaves the signals that reach every process of a job to the main process.
+"""Makes workers ignore the signals that are sent to a whole job, so that the main process decides what happens.
 
 A terminal or a scheduler signals the whole job. The script may handle that by finishing its batch and saving, for which
 it needs its workers. If it has no handler it dies, and the workers end with it (see `lifeline`).
@@ -40,7 +40,7 @@ def _ignore(number: int, frame: object) -> None:
 
 
 def _before_fork() -> None:
-    """Python drops a signal that comes right after a fork, so hold it until the child has its defaults back."""
+    """Block the signals until the child has restored their defaults, as Python drops one right after a fork."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ignored())
 
 

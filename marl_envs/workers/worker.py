@@ -17,12 +17,12 @@ from marl_envs.workers.pickling import Codec
 from marl_envs.workers.registries import RegisteredGames
 from marl_envs.workers.serve import BEATS, ENV, Surroundings, heartbeat
 
-# A death shows at once as a closed socket. Looking this often finds one whose socket a stray process keeps open.
+# A death normally shows at once as a closed socket. Polling this often catches one whose socket another process holds.
 _LOOK_EVERY = 0.25
 
 
 class Worker:
-    """One process, with one request at a time. `name` is how errors call it: "Worker 1 (envs 4 to 7)"."""
+    """One process, which serves one request at a time. Errors call it by `name`, such as "Worker 1 (envs 4 to 7)"."""
 
     _beat_lag = 0.0
     """The seconds for which a heartbeat may go unreported."""
@@ -30,7 +30,7 @@ class Worker:
     def __init__(self, name: str, start_method: str) -> None:
         self.name = name
         self.codec = Codec()
-        self.asked_at: float | None = None  # None when no answer is owed or waiting to be taken.
+        self.asked_at: float | None = None  # None when no request is pending and no answer is waiting to be taken.
         self.answer: Message | None = None
         self.fault: WorkerError | None = None
         self.warnings: list[PackedWarning] = []
@@ -83,7 +83,7 @@ class Worker:
     def ask(
         self, kind: Kind, timeout: float, payload: bytes = b"", descriptors: Sequence[int] = (), at_least: float = 0
     ) -> None:
-        """Send a request. The answer to any earlier one will be dropped, which its serial number makes safe.
+        """Send a request. A late answer to an earlier request is recognised by its serial number, and discarded.
 
         Until its first heartbeat the worker has `at_least` seconds, if that is more than `timeout`.
         """
@@ -126,7 +126,7 @@ class Worker:
                 os.close(descriptor)
 
     def check(self, now: float) -> None:
-        """Look at a worker that has been silent for a while. A long gap since the last look may be a suspension."""
+        """Check a silent worker for death or timeout. A long gap between checks may be a suspension of the job."""
         self._silence += min(now - self._checked_at, self.timeout / SLICES)
         self._checked_at = now
         if self._status[BEATS] != self._beats:
@@ -173,7 +173,7 @@ class Worker:
 
 
 def listen(workers: Sequence[Worker], until: float = math.inf) -> None:
-    """Sleep until one of these busy workers speaks, or it is time to check on them."""
+    """Sleep until one of these busy workers sends a message, or it is time to check on them."""
     now = time.monotonic()
     seconds = min(_LOOK_EVERY, until - now, *[worker.timeout / SLICES for worker in workers])
     ready = readable([worker.channel.socket for worker in workers], max(seconds, 0))

@@ -93,8 +93,8 @@ def test_the_training_env_is_left_alone_even_when_it_is_the_one_evaluated(factor
     envs = [me.TransformedEnv(factory(), me.RewardSum()) for _ in range(2)]
     collector, twin = (me.Collector(env, frames_per_batch=6, seed=0) for env in envs)
     for _ in range(3):
-        lent = {"itself": envs[0], "its base": envs[0].base_env}.get(which)
-        me.evaluate(lent or me.TransformedEnv(envs[0], me.StepCounter(3)), None, 2, seed=1)
+        evaluated = {"itself": envs[0], "its base": envs[0].base_env}.get(which)
+        me.evaluate(evaluated or me.TransformedEnv(envs[0], me.StepCounter(3)), None, 2, seed=1)
         assert_same(next(collector), next(twin))
 
 

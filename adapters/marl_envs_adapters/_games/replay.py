@@ -61,10 +61,10 @@ class ReplayedEnv(GameEnv):
         except AttributeError:
             return attrgetter(name)(self)
 
-    def _keep_for_evaluation(self, lent: bool) -> None:
+    def _keep_for_evaluation(self, keep: bool) -> None:
         """Record the game's objects for the load that ends an evaluation, or refuse if they might not come back."""
         self._before_evaluation = None
-        if not lent:
+        if not keep:
             return
         holdings = Holdings(self._simulator)
         if holdings.is_complete and not holdings.hidden:

@@ -17,7 +17,7 @@ def last_reward(game: Any) -> Any:
 
 
 class Accounts:
-    """What each agent has been paid in one episode, in all and up to its latest turn.
+    """Tracks each agent's total reward in one episode, both so far and as of its latest turn.
 
     Some games pay only through `last()`, and others add a bonus there. The difference is paid when the agent's turn
     comes, as that is when `last()` shows it.
@@ -25,7 +25,7 @@ class Accounts:
 
     def __init__(self) -> None:
         self.unpaid: dict[Any, Any] = {}
-        """What was owed right after the reset, which has no reward."""
+        """Rewards that `last()` showed right after the reset. A reset has no reward, so the first step pays them."""
         self._total: dict[Any, Any] = {}
         self._at_last_turn: dict[Any, Any] = {}
         self._uses_rewards = self._uses_last = False
@@ -39,9 +39,9 @@ class Accounts:
         return rewards
 
     def reconcile(self, agent: Any, owed: Any, rewards: dict[Any, Any]) -> None:
-        """Add to this step's `rewards` what `last()` gives `agent`, as `owed`, beyond what it has been paid."""
+        """If `owed`, the reward from `last()`, differs from what `agent` was paid, add the difference to `rewards`."""
         total = self._total.get(agent, 0) + rewards.get(agent, 0)
-        # A game that never fills in `last()`, or never empties it, means what it pays through `rewards`.
+        # If a game never fills in the reward of `last()`, or never clears it, trust its `rewards` instead.
         self._uses_last = self._uses_last or bool(np.count_nonzero(owed))
         if self._uses_last and not (self._uses_rewards and _close(owed, total)):
             paid = total - self._at_last_turn.get(agent, 0)

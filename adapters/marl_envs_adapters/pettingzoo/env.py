@@ -34,15 +34,15 @@ class PettingZooEnv(ReplayedEnv):
     Args:
         game: a built game, or a name such as "mpe/simple_spread", "classic/chess-v6" or "magent2/battle".
         seed: the episodes are those of the raw game's `reset(seed=seed)` and then `reset()`.
-        reseed: start each later episode from a seed derived from `seed` instead. By default that is done only for a
-            game whose own stream does not repeat, or is known to be out of reach of a saved state.
+        reseed: start each later episode from a seed derived from `seed` instead. By default that is done only if the
+            game's own random stream does not repeat under a seed, or is known to be impossible to save.
         reset_options: the `options` of every reset of the game, those at construction included.
         group_map: the agents of each group, whose key may be nested. By default agents are grouped by name.
         pad: let agents whose sizes differ share a group; with no `group_map`, all share "agents".
-        state: False leaves out the game's `state()`; True insists on it.
-        info_spec: the spec of one agent's value under an info key, in place of the inferred one; None drops a key.
+        state: False leaves out the game's `state()`; True raises an error if the game has none.
+        info_spec: for each info key, the spec of one agent's value, in place of the inferred one; None drops the key.
         use_action_mask: False keeps the game's `action_mask` as a plain observation or info, and does not follow it.
-        frame_skip: repeat each action this often, summing rewards, but not past anyone's end or arrival.
+        frame_skip: repeat each action this often, summing rewards. The repeats stop when any agent ends or joins.
         device: where the tensors go. The game itself runs on the host.
         run_type_checks: check keys, shapes, dtypes and action values on every step.
         options: keywords for a game that is given by name.

@@ -1,4 +1,4 @@
-"""Reads MAgent2's engine a team at a time. With hundreds of agents, an array for each costs more than the game."""
+"""Reads MAgent2's observations a team at a time, as building an array for each of many agents is slower than a step."""
 
 import sys
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _REPLACED = ("step", "state", "_compute_observations")
 
 def is_plain_magent(game: Any) -> bool:
     """Say whether `game` is one of MAgent2's, unwrapped and unchanged, whose agents see only the engine's views."""
-    # Not a function's `__module__`, which `functools.wraps` copies.
+    # Read each method's globals, because `functools.wraps` copies `__module__` onto a user's replacement.
     methods = (getattr(getattr(game, name, None), "__func__", None) for name in _REPLACED)
     return (
         type(game).__module__.startswith("magent2.")
@@ -44,7 +44,7 @@ class MAgentDriver(ParallelDriver):
         ]
         """Each group's observations, and for each id of the engine its index there, or -1."""
         self._health = np.zeros(len(rows), np.float32)
-        """By id, from the latest views, so that the state need not have them drawn again."""
+        """Each unit's health by id, from the latest observations, so that `state` need not compute them again."""
 
     def begin(self, start: Start) -> None:
         super().begin(start)

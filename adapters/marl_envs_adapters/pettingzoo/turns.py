@@ -1,4 +1,4 @@
-"""Drives a turn-based (AEC) game: one step is one move."""
+"""Drives a turn-based (AEC) game, one move for each step. An *empty turn* is a finished agent's `step(None)`."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -62,7 +62,7 @@ class TurnDriver(Driver):
         opening = self._settle({})
         if agents.accounts:
             agents.accounts.unpaid = opening
-        # A reset can show no end, so one who is out from the start is shown as one who never joins.
+        # A reset cannot report an end, so an agent that is finished from the start is shown as one that never joins.
         agents.out_at_start = bool(agents.leaving)
         for agent in agents.leaving:
             self.rows[agent].terminated[0] = self.rows[agent].truncated[0] = False
@@ -76,7 +76,7 @@ class TurnDriver(Driver):
         mover.acts[0] = False
         if agents.stale:
             self._clear_stale()
-        # Read first: an empty turn zeroes them.
+        # Read the rewards before `_settle`, because an empty turn zeroes them.
         if agents.accounts is None:
             rewards = self._settle(dict(self._bare.rewards))
         else:
@@ -110,7 +110,7 @@ class TurnDriver(Driver):
             if mover not in agents.ended:
                 for row in self._live:
                     if row.agent == mover:
-                        # The check for illegal moves keeps the mover's observation, and would otherwise ask again.
+                        # The wrapper that checks moves caches the mover's observation, and would otherwise ask again.
                         row.observe(self._checked.ruled.observe(mover))
                     elif row.agent not in agents.unobservable and (seen := game.observe(row.agent)) is not None:
                         row.observe(seen)
@@ -125,7 +125,7 @@ class TurnDriver(Driver):
                     "both its final and its fresh observation: let another agent move first, or do not flag it."
                 )
             if empty_turns and mover in agents.leaving:
-                # A wrapper that stacks or delays frames takes an agent's last one only now that its turn has come.
+                # A wrapper that stacks or delays frames records an agent's final frame only when its turn comes.
                 self._show_last(self.rows[mover], listed=True, truncated=not terminations.get(mover))
             self._take_empty_turn(rewards)
         if agents.live:
@@ -154,7 +154,7 @@ class TurnDriver(Driver):
                 rewards[agent] = rewards.get(agent, 0) + reward
 
     def _show_last(self, row: AgentRow, listed: bool, truncated: bool) -> None:
-        """Write an agent's final observation. Nothing is bootstrapped from a termination, so that can do without."""
+        """Write an agent's final observation. A terminated agent may lack one, as no critic bootstraps from it."""
         if row.agent in self.agents.unobservable:
             return
         try:
@@ -187,7 +187,7 @@ class TurnDriver(Driver):
                     row.reward[0] = 0
                     self._end(row, terminated or not truncated, truncated)
             elif agent in just_ended:
-                agents.listed = None  # This step shows its end, and the next one its return.
+                agents.listed = None  # This step shows the agent's end, so check again and revive it on the next.
             else:
                 if agent in agents.ended:
                     self._bring_back(row)

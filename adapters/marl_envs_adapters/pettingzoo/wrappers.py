@@ -1,4 +1,4 @@
-"""Drives a game past PettingZoo's own wrappers, where that cannot change a result."""
+"""Bypasses PettingZoo's own wrappers for speed, wherever that cannot change a result."""
 
 from itertools import chain
 from operator import attrgetter
@@ -14,14 +14,14 @@ _RECORDS = ("agents", "agent_selection", "rewards", "terminations", "truncations
 _PASSED_ON = (*_RECORDS, "observe", "last", "step", "action_space")
 
 _HARMLESS_TO_OBSERVE = ("mpe2.", "pettingzoo.butterfly.", "pettingzoo.sisl.")
-"""Looking at these games draws no random number and changes nothing."""
+"""Calling `observe` on the games of these packages draws no random number and changes nothing."""
 
 
 class Checked:
     """A turn-based game in PettingZoo's checking wrappers, each of which adds microseconds to every read and move.
 
-    `bare` is the game without them, for reading. `ruled` keeps those that may change a move or need to see the mover's
-    observation.
+    `bare` is the game without those wrappers, and is used for reading. `ruled` keeps only the wrappers that may change
+    a move or need to see the mover's observation.
     """
 
     def __init__(self, game: Any) -> None:
@@ -34,7 +34,7 @@ class Checked:
         self.bare = _beneath(game, (*asserting, wrappers.ClipOutOfBoundsWrapper, wrappers.TerminateIllegalWrapper))
 
     def step(self, action: Any) -> None:
-        """Make a move. Only a choice that is plainly in range skips the assertions."""
+        """Make a move. The wrappers' assertions are skipped only for an integer that is within a `Discrete` space."""
         if type(action) is int:
             space = self.bare.action_space(self.bare.agent_selection)
             if type(space) is self._discrete and 0 <= action - space.start < space.n:
@@ -51,7 +51,7 @@ def _beneath(game: Any, kinds: tuple[type, ...]) -> Any:
 
 class ConvertedDriver(ParallelDriver):
     """Plays a parallel game. Most bundled ones are turn-based inside, and PettingZoo's conversion computes each
-    observation twice: before the agent's move, only to drop it, and after the round. This spares them the first.
+    observation twice: before the agent's move, only to drop it, and after the round. This driver skips the first.
     """
 
     _direct: "_Direct | None" = None
@@ -143,7 +143,7 @@ class _Direct:
 
 
 def _is_bundled(part: Any) -> bool:
-    """Say whether `part` is of a class that is harmless to observe, and has no function from elsewhere."""
+    """Say whether `part` is of a class that is harmless to observe, and holds no function from another package."""
     kinds = [kind for kind in type(part).__mro__ if kind.__module__.startswith(_HARMLESS_TO_OBSERVE)]
     # `module_of` is not misled by `functools.wraps`, which copies a function's `__module__`.
     held = chain(attributes(part).values(), *(vars(kind).values() for kind in kinds))

@@ -210,7 +210,7 @@ def test_lists_float64_and_a_reward_in_an_array_are_taken():
     assert after["reward"].flatten().tolist() == [2, 3]
 
 
-def test_a_stranger_is_named():
+def test_an_unknown_agent_is_named():
     with pytest.raises(ValueError, match="'ghost'.*possible_agents"):
         PettingZooEnv(Edited(lambda game, *_: game.agents.append("ghost"))).rollout(1)
 

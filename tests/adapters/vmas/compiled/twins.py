@@ -60,7 +60,7 @@ class Twins:
         for _ in range(times):
             actions = random_actions(self.oracle.layout, self.generator)
             actions = {key: action.to(self.oracle.sim.device) for key, action in actions.items()}
-            # The first step, and those after stepping aside, are VMAS's own, with its pre-check.
+            # The first step, and those after a fallback, are VMAS's own, with its pre-check.
             exact = not self.fast.active or not self.steps
             with (
                 self.oracle.stream.installed(),

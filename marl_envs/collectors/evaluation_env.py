@@ -1,4 +1,4 @@
-"""Lends an env that may be in mid-episode to an evaluation, and restores it afterwards."""
+"""Prepares an env for `evaluate` or `record`, even in mid-episode, and restores it afterwards."""
 
 import contextlib
 import secrets
@@ -26,7 +26,7 @@ from marl_envs.runners.copies import built
 from marl_envs.seeds import copy_seed, next_seed
 
 _Name = tuple[str, int, Key]
-_loans: "weakref.WeakKeyDictionary[Stepper, tuple[int, int]]" = weakref.WeakKeyDictionary()
+_evaluations: "weakref.WeakKeyDictionary[Stepper, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -36,9 +36,9 @@ def evaluating(
     seed: int | None,
     statistics: Statistics | Literal[False] | None = None,
 ) -> Iterator[Stepper]:
-    """Yield the stepper of `env`, or of what it builds, for play that `seed` fixes and that leaves no trace.
+    """Yield the stepper of `env`, or of the env that it builds, seeded with `seed`. Undo the evaluation on exit.
 
-    Running statistics stand still, at `statistics` if those are given. The caller resets the env.
+    Running statistics are frozen, and replaced by `statistics` if those are given. The caller resets the env.
     """
     with contextlib.ExitStack() as stack:
         if any(collector.policy is policy for collector in open_collectors):
@@ -51,8 +51,8 @@ def evaluating(
         random_inputs_of(policy, stepper.specs)
         statistics = _statistics_to_use(stepper, policy, statistics)
         if is_given:
-            spare_seed = stack.enter_context(_borrowed(stepper))
-            seed = spare_seed if seed is None else seed
+            default_seed = stack.enter_context(_restoring(stepper))
+            seed = default_seed if seed is None else seed
         stepper.share_statistics()
         if statistics:
             stepper.set_statistics(statistics, everywhere=True)
@@ -97,7 +97,7 @@ def _statistics_to_use(
 
 
 def _holds_only_a_reset(stepper: Stepper, key: Key, shares: list[Share]) -> bool:
-    """Say whether a norm has been given no statistics for `key`, and has counted one observation an agent at most."""
+    """Say whether a norm was given no statistics for `key`, and has counted at most one observation for each agent."""
     level = max((level for level in stepper.specs.levels if key[: len(level)] == level), key=len)
     is_own = all(share.running["count"] == share.unshared["count"] for share in shares)
     return is_own and bool(sum(share.running["count"] for share in shares) <= stepper.specs.nodes[level].numel())
@@ -121,16 +121,16 @@ def _from_training(unfitted: set[_Name], policy: Policy | None) -> Statistics:
 
 
 def _unfitted(informed: dict[_Name, bool]) -> set[_Name]:
-    """Return the names of each norm that has no data for any key. One key alone may be of agents who never joined."""
+    """Return the names in each norm that has no data at all. A single empty key may be of agents that never joined."""
     fitted = {name[:2] for name in informed if informed[name]}
     return {name for name in informed if name[:2] not in fitted}
 
 
 @contextlib.contextmanager
-def _borrowed(stepper: Stepper) -> Iterator[int]:
-    """Put the env back on exit, bit for bit. One that cannot be saved is left needing a reset, if no collector minds.
+def _restoring(stepper: Stepper) -> Iterator[int]:
+    """Restore the env bit for bit on exit. Yield the seed to use if the caller gave none.
 
-    Yields a seed that follows from the env's own, and is another each time.
+    An env that cannot be saved is left needing a reset, or refused if a collector has unfinished episodes in it.
     """
     stepper.require_open()
     try:
@@ -144,12 +144,12 @@ def _borrowed(stepper: Stepper) -> Iterator[int]:
             raise RuntimeError(
                 f"A collector has open episodes in this env, and evaluation would end them. {error} {advice}"
             ) from error
-        # With a ValueError, an env says that its caller would lose something, even if that is no collector.
+        # A ValueError means that the env has an episode to lose, even though no collector is playing it.
         if isinstance(error, ValueError) and not is_abandoned(stepper):
             raise ValueError(f"{error} {advice}") from error
         snapshot = None
     settings = stepper.save_settings() if snapshot is None else {}
-    seed, batch_size = _spare_seed(stepper), stepper.specs.batch_size
+    seed, batch_size = _evaluation_seed(stepper), stepper.specs.batch_size
     try:
         yield seed
     finally:
@@ -167,13 +167,13 @@ def _borrowed(stepper: Stepper) -> Iterator[int]:
                     stepper.load_settings([settings])
 
 
-def _spare_seed(stepper: Stepper) -> int:
-    """Count the loans of the env, since its own generators come back unmoved and would repeat the same episodes."""
+def _evaluation_seed(stepper: Stepper) -> int:
+    """Derive a new seed for each evaluation, because the env's generators are restored after it and would repeat."""
     if (seed := stepper.run.last_seed) is None:
         return secrets.randbits(32)
-    counted_for, count = _loans.get(stepper, (seed, 0))
+    counted_for, count = _evaluations.get(stepper, (seed, 0))
     count = count if counted_for == seed else 0
-    _loans[stepper] = seed, count + 1
+    _evaluations[stepper] = seed, count + 1
     return copy_seed(next_seed(seed), count) if count else seed
 
 
