@@ -124,7 +124,7 @@ def test_an_override_is_honoured_where_it_is_called():
     assert env.rand_step(env.reset())["next", "agents", "reward"].flatten().tolist() == [2, 2]
 
 
-def test_other_overrides_are_refused_only_by_the_calls_that_go_round_them():
+def test_other_overrides_are_refused_only_by_the_calls_that_bypass_them():
     class Fussy(Arena):
         def rand_action(self, td=None):
             return td.set(("agents", "action"), torch.ones(td["agents"].shape, dtype=torch.int64))

@@ -119,7 +119,7 @@ def test_a_refused_action_steps_nothing(arena, action):
 
 
 @BOTH_PATHS
-def test_a_death_names_the_env_the_signal_and_the_way_out(arena):
+def test_a_death_names_the_env_the_signal_and_the_remedy(arena):
     with me.ParallelEnv(*last_of_four(arena, die, on_step=2)) as env:
         with pytest.raises(me.WorkerError, match=r"Worker 1 \(envs 2 to 3\) died in env 3.*SIGKILL(?s:.*)restart=True"):
             env.rollout(4)

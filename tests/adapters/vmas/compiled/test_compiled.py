@@ -260,7 +260,7 @@ def in_an_iterator(self, agent, distance):
 
 
 @pytest.mark.parametrize("bonus", [in_a_global, in_a_global_dict, in_the_class, in_an_attribute, in_an_iterator])
-def test_stepping_aside_neither_loses_nor_repeats_a_step(bonus, traced, monkeypatch):
+def test_falling_back_neither_loses_nor_repeats_a_step(bonus, traced, monkeypatch):
     warnings.filterwarnings("ignore", "VMAS goes on")
     rewards = []
     for compile in (True, False):
