@@ -54,6 +54,8 @@ TASKS = [
         (1, 1),
         {"N": 10},
     ),
+    Task("smax:2s3z", ("JaxMARL", "HeuristicEnemySMAX", {"scenario": "2s3z"}), (2, 3)),
+    Task("smax:10m_vs_11m", ("JaxMARL", "HeuristicEnemySMAX", {"scenario": "10m_vs_11m"}), (1, 1)),
 ]
 
 

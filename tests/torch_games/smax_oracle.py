@@ -81,7 +81,9 @@ def play(name, options, battles, steps):
 
 
 if __name__ == "__main__":
-    arrays = {f"armies/{name}": [each.num_allies, *each.unit_types.tolist()] for name, each in MAP_NAME_TO_SCENARIO.items()}
+    arrays = {
+        f"armies/{name}": [each.num_allies, *each.unit_types.tolist()] for name, each in MAP_NAME_TO_SCENARIO.items()
+    }
     for case in json.loads(sys.argv[2]):
         arrays |= {f"{case[0]}/{field}": value for field, value in play(*case).items()}
     np.savez(sys.argv[1], **arrays)

@@ -14,14 +14,14 @@ from tests.fused.parts import assert_same
 STEPS = 12  # Every episode below is shorter than this.
 GAMES = {
     "pettingzoo:mpe/simple_world_comm": {"max_cycles": 5},
+    "smax:smacv2_5_units": {"max_steps": 5},
 }
 
 pytestmark = pytest.mark.parametrize("id", GAMES)
 
 
 def make(id, seed=0, **options):
-    backend = {} if id.startswith("smax:") else {"backend": "torch"}
-    return me.make(id, num_envs=3, seed=seed, **backend | GAMES[id] | options)
+    return me.make(id, num_envs=3, seed=seed, backend="torch", **GAMES[id] | options)
 
 
 def collector(env, **options):

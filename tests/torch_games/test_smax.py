@@ -104,7 +104,9 @@ def replayed(name, options, theirs, compile):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "compile"), [("smacv2_5_units", False), ("smacv2_5_units", True), ("5m_vs_6m", False)])
+@pytest.mark.parametrize(
+    ("name", "compile"), [("smacv2_5_units", False), ("smacv2_5_units", True), ("5m_vs_6m", False)]
+)
 def test_battles_are_jaxmarls(jaxmarl, name, compile):
     batch, rows, differ = replayed(name, CASES[name], section(jaxmarl, name), compile)
     assert not {key: wrong.nonzero().tolist() for key, wrong in differ.items() if wrong.any()}
@@ -129,7 +131,14 @@ def test_starts_follow_jaxmarls_law(jaxmarl, name):
     def measures(kind, position):
         gaps = torch.cdist(position, position)
         places = position[:, [0, -1]].flatten(1).T
-        return [*places, *gaps[:, 0].T[1:], gaps[:, -2, -1], gaps.mean((1, 2)), kind[:, 0], (kind == kind[:, :1]).sum(1)]
+        return [
+            *places,
+            *gaps[:, 0].T[1:],
+            gaps[:, -2, -1],
+            gaps.mean((1, 2)),
+            kind[:, 0],
+            (kind == kind[:, :1]).sum(1),
+        ]
 
     theirs, env = section(jaxmarl, name), me.make(f"smax:{name}", num_envs=4000, seed=0, **CASES[name])
     env.reset()
@@ -178,7 +187,13 @@ def test_attributes_change_the_rules():
 
 @pytest.mark.parametrize(
     "option",
-    [{"max_steps": 0}, {"map_width": 2.5}, {"attack_mode": "weakest"}, {"won_battle_bonus": "1"}, {"enemy_shoots": "no"}],
+    [
+        {"max_steps": 0},
+        {"map_width": 2.5},
+        {"attack_mode": "weakest"},
+        {"won_battle_bonus": "1"},
+        {"enemy_shoots": "no"},
+    ],
     ids=str,
 )
 def test_a_bad_value_is_refused_by_name(option):
@@ -189,5 +204,5 @@ def test_a_bad_value_is_refused_by_name(option):
 def test_an_unknown_map_or_backend_is_refused():
     with pytest.raises(ValueError, match="no map '4m'.*'3m'"):
         me.make("smax:4m")
-    with pytest.raises(ValueError, match="only in torch"):
+    with pytest.raises(ValueError, match="backend must be 'torch'"):
         me.make("smax:3m", backend="python")

@@ -33,6 +33,8 @@ class Smax(Game[World]):
         attack_mode: how an enemy picks a new target: `"closest"` or `"random"`.
         state: False leaves out the root's `state`.
         use_action_mask: False leaves out `action_mask`.
+        render_mode: None or `"rgb_array"`. The game can draw itself either way.
+        backend: can only be `"torch"`, as SMAX has no Python original.
         shared: the keywords of `Game`.
 
     >>> Smax("2s3z", num_envs=8).reset()["agents", "observation"].shape
@@ -56,6 +58,7 @@ class Smax(Game[World]):
         state: bool = True,
         use_action_mask: bool = True,
         render_mode: str | None = None,
+        backend: str = "torch",
         **shared: Any,
     ) -> None:
         if not isinstance(won_battle_bonus, Real) or not math.isfinite(won_battle_bonus):
@@ -71,6 +74,7 @@ class Smax(Game[World]):
             "attack_mode": _chosen("attack_mode", attack_mode, ("closest", "random")),
         }
         _chosen("render_mode", render_mode, (None, "rgb_array"))
+        _chosen("backend", backend, ("torch",))
         self._has_state, self._has_mask = _chosen("state", state), _chosen("use_action_mask", use_action_mask)
         shown = {"state": self._has_state, "use_action_mask": self._has_mask}
         super().__init__(f"smax/{name}", rules | size | shown, num_envs, seed, **shared)
@@ -82,7 +86,9 @@ class Smax(Game[World]):
         self._table = torch.tensor(list(KINDS.values()), device=self.device)
         allies, units = self._map.allies, range(self._map.allies + self._map.enemies)
         self._is_enemy = torch.tensor([unit >= allies for unit in units], device=self.device)
-        self._others = torch.tensor([[unit for unit in units if unit != ally] for ally in range(allies)]).to(self.device)
+        self._others = torch.tensor([[unit for unit in units if unit != ally] for ally in range(allies)]).to(
+            self.device
+        )
         self.world = self._drawn_world(torch.Generator(self.device))  # for the shapes; it leaves the seed unused
         self._set_specs()
 
@@ -194,7 +200,9 @@ class Smax(Game[World]):
         health, offset = (world.health / stats.health)[:, others, None], torch.stack([x / sight, y / sight], -1)
         rest = torch.cat([self._last_actions(), cooldown[..., None], self._kinds()], -1)[:, others]
         seen = torch.cat([torch.where(visible[..., None], part, 0) for part in (health, offset, rest)], -1)
-        return torch.cat([seen.flatten(2), self._own_features(stats, world.position / self._size, cooldown)[:, :allies]], 2)
+        return torch.cat(
+            [seen.flatten(2), self._own_features(stats, world.position / self._size, cooldown)[:, :allies]], 2
+        )
 
     def _last_actions(self) -> Tensor:
         """Return each unit's last move, and its last attack as a share of its highest action, `[B, U, 3]`."""
