@@ -18,6 +18,7 @@ from marl_envs_adapters import SmacEnv
 from tests.adapters.smac.simulators import Skirmish
 
 BATTLES = 32
+QUICK_TO_COMPILE = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 CASES = {
     "smacv2_5_units": {},
     "5m_vs_6m": {  # A small map crowds the units.
@@ -30,7 +31,7 @@ CASES = {
 def run_jaxmarl(file, cases, battles):
     cases = [[name, options, battles, options.get("max_steps", 100) + 1] for name, options in cases.items()]
     settings = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    settings |= {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    settings |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": QUICK_TO_COMPILE}
     script = Path(__file__).with_name("smax_oracle.py")
     subprocess.run([interpreter(), "-P", script, file, json.dumps(cases)], env=settings, check=True)
     return dict(np.load(file))
@@ -85,7 +86,7 @@ def replayed(name, options, theirs, compile):
     decided = ~allies.any(2) | ~enemies.any(2)
     expected = {
         ("agents", "observation"): theirs["observation"],
-        ("agents", "action_mask"): theirs["action_mask"],
+        ("agents", "action_mask"): theirs["action_mask"] | (~allies | decided[..., None])[..., None],
         ("agents", "mask"): allies & ~theirs["done"][..., None],
         ("agents", "terminated"): ~allies | decided[..., None],
         ("agents", "truncated"): allies & (theirs["done"] & ~decided)[..., None],
