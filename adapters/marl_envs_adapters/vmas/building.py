@@ -67,9 +67,7 @@ def scenario_of(source: Any) -> Any:
 def name_of(scenario: Any) -> str:
     """Return a bundled scenario's name, or the class name of any other."""
     cls = type(scenario)
-    if cls.__name__ != "Scenario":
-        return str(cls.__name__)
-    return Path(cls.make_world.__code__.co_filename).stem
+    return Path(cls.make_world.__code__.co_filename).stem if cls.__name__ == "Scenario" else str(cls.__name__)
 
 
 def claim(scenario: Any, env: Any) -> None:

@@ -14,8 +14,6 @@ _PACKAGES = {"GL": "libgl1 libgl1-mesa-dri", "GLU": "libglu1-mesa", "EGL": "libe
 
 
 def _require_libraries() -> None:
-    if not sys.platform.startswith("linux"):
-        return
     needed = ["GL", "GLU"] if os.environ.get("DISPLAY") else ["GL", "GLU", "EGL"]
     if missing := [name for name in needed if ctypes.util.find_library(name) is None]:
         raise RuntimeError(
@@ -26,10 +24,10 @@ def _require_libraries() -> None:
 
 def frame(sim: Sim, index: int, extras: bool = True) -> np.ndarray:
     """Draw one env, as uint8 `[H, W, 3]`."""
-    if sim.viewer is None:
-        _require_libraries()
-    else:
+    if sim.viewer is not None:
         sim.viewer.window.switch_to()
+    elif sys.platform.startswith("linux"):
+        _require_libraries()
     try:
         return np.array(private.render(sim, index), dtype=np.uint8, order="C")
     except Exception as error:

@@ -105,17 +105,6 @@ class StateFinder:
         with self.trial_stream(), torch.no_grad(), self.sandbox() as box:
             yield box
 
-    def step_reads(self, path: Path, value: Any) -> bool:
-        """Return whether the code of a step may read the place at `path`, which holds `value`."""
-        reach = self.step_reach
-        attribute = next((part for part in reversed(path) if part in self.names), None)
-        # VMAS's own code uses names such as `index`, but never looks them up on the scenario or in the user's globals.
-        of_user = path[0] in ("global", "class") or path[:2] == ("scenario", attribute)
-        if attribute in (reach.user_names if of_user else reach.names):
-            return True
-        # A step that computes attribute names may read anything, but it hardly reads a count that only the reset names.
-        return reach.followed is None and type(value) is not int
-
     def iterators(self) -> list[Path]:
         """Return the paths of the iterators, queues and pipes that the scenario uses."""
         state = walk(self.sim, self.names, self.outside, self.names)

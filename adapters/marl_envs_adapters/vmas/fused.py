@@ -187,7 +187,7 @@ class FusedVmas(EnvSupport):
         if self._scope is not None:
             with unobserved():
                 found = env._scenario_info.find()
-                self._inputs = {path: found[path].get() for path in env._resets.inputs() if path in found}
+                self._inputs = {path: found[path].get() for path in env._resets.inputs if path in found}
         with env._stream.installed() if self._scope is None else drawing_from(self._stream, self._scope):
             results: dict[Key, Tensor] = env._eager(actions)
         return results

@@ -69,9 +69,8 @@ class Histories:
     """
 
     def __init__(self, scenario: Any) -> None:
-        rings = []
-        if _bundled_name(scenario.__class__) == "road_traffic":
-            rings = [scenario.state_buffer, *vars(scenario.observations).values()]
+        has_rings = _bundled_name(scenario.__class__) == "road_traffic"
+        rings = [scenario.state_buffer, *vars(scenario.observations).values()] if has_rings else []
         self._positions = [(ring, ring.pointer) for ring in rings if hasattr(ring, "pointer")]
 
     def align(self, restarted: Tensor) -> None:

@@ -85,7 +85,14 @@ class ScenarioInfo(StateFinder):
             stream.states = position
 
     def step_reads(self, path: Path, value: Any) -> bool:
-        return path not in self.scratch and super().step_reads(path, value)
+        """Return whether the code of a step may read the place at `path`, which holds `value`."""
+        reach = self.step_reach
+        attribute = next((part for part in reversed(path) if part in self.names), None)
+        # VMAS's own code uses names such as `index`, but never looks them up on the scenario or in the user's globals.
+        of_user = path[0] in ("global", "class") or path[:2] == ("scenario", attribute)
+        is_named = attribute in (reach.user_names if of_user else reach.names)
+        # A step that computes attribute names may read anything, but it hardly reads a count that only the reset names.
+        return path not in self.scratch and (is_named or (reach.followed is None and type(value) is not int))
 
     def _stale_info(self) -> set[Key]:
         refreshed: set[Path] = set()

@@ -38,7 +38,7 @@ class Resets:
         self._first_plan: Plan | None = None
         self._preview: Plan | None = None
         self._settings: Snapshot | None = None  # The Python-side state that a reset can read.
-        self._inputs: dict[Path, Tensor] = {}  # The values of the tensors that the last reset read.
+        self.inputs: dict[Path, Tensor] = {}  # The values of the tensors that the last reset read.
         self._state: Places = {}
         self._pool: Pool | None = None
         self._change_seen: Path | None = None
@@ -113,10 +113,6 @@ class Resets:
             self._adopt(Plan("reset_at", str(reason)))
             return []
 
-    def inputs(self) -> list[Path]:
-        """Return the tensors that the last reset or its first observations read."""
-        return list(self._inputs)
-
     def pooled_starts_hold(self) -> bool:
         """Return whether the last `pooled_starts` are still what a reset could give."""
         return self._review(_TRIAL_COST + 1).method == "pool" and self._handed_out_valid
@@ -134,10 +130,10 @@ class Resets:
 
     def _watch(self, read: Iterable[Path]) -> None:
         found = tensors({path: self._state[path] for path in read if path in self._state})
-        self._inputs = {path: tensor.detach().clone() for path, tensor in found.items()}
+        self.inputs = {path: tensor.detach().clone() for path, tensor in found.items()}
 
     def _adopt(self, plan: Plan) -> Plan:
-        self._plan, self._pool, self._inputs = plan, None, {}
+        self._plan, self._pool, self.inputs = plan, None, {}
         return plan
 
     def _record_settings(self) -> Snapshot:
@@ -158,7 +154,7 @@ class Resets:
             if self._pool is not None:
                 self._pool.bind(self._state)
         # Values are compared, because version counters would miss a write through NumPy or `.data`.
-        for path, copy in self._inputs.items():
+        for path, copy in self.inputs.items():
             if (place := self._state.get(path)) is None or not equal(place.get(), copy):
                 self._change_seen = path
                 break
@@ -179,7 +175,7 @@ class Resets:
         if change is not None and again and count <= _TRIAL_COST:
             self._untried, self._pool, self._settings = True, None, self._record_settings()
             self._state = self._info.find()
-            self._watch(self._inputs)
+            self._watch(self.inputs)
             return _KEEPS_CHANGING
         self._info.read_code()
         found = Probe(self._step, self._info).plan(thorough=plan is None)
@@ -194,7 +190,7 @@ class Resets:
         changed = self._plan != self._first_plan or self._untried
         if self._plan is None or changed or (self._plan.fast and self._change() is not None):
             self._plan = self._first_plan = self._preview = self._settings = None
-        self._pool, self._inputs, self._change_seen = None, {}, None
+        self._pool, self.inputs, self._change_seen = None, {}, None
         self._changed_last_time = self._untried = self._handed_out_valid = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -202,7 +198,7 @@ class Resets:
         pool = self._pool if change is None else None
         return {
             "plans": [plan and tuple(plan) for plan in (self._plan, self._first_plan)],
-            "read": list(self._inputs),
+            "read": list(self.inputs),
             "change": change,
             "flags": (self._changed_last_time, self._untried),
             "pool": pool and pool.starts.state_dict() | {"used": pool.used},

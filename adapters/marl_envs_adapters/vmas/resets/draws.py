@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from marl_envs import rng
-from marl_envs_adapters.vmas.finder import StateFinder
 from marl_envs_adapters.vmas.resets.starts import NotVectorisable
+from marl_envs_adapters.vmas.scenario_info import ScenarioInfo
 from marl_envs_adapters.vmas.scenario_rng import ScenarioRng
 
 _SIZED = frozenset({"rand", "randn", "rand_like", "randn_like"})
@@ -32,15 +32,14 @@ class Draw(NamedTuple):
 class ReplayedDraws(TorchFunctionMode):
     """Gives every env the first env's random numbers and keeps them in `draws`. Given a `script`, it replays that.
 
-    It raises `NotVectorisable` if a draw lacks a row for each env, or differs from the script's. `distinct` says that
-    any axis of the batch's size runs over envs.
+    It raises `NotVectorisable` if a draw lacks a row for each env, or differs from the script's.
     """
 
-    def __init__(self, finder: StateFinder, distinct: bool, script: list[Draw] | None = None) -> None:
+    def __init__(self, info: ScenarioInfo, script: list[Draw] | None = None) -> None:
         super().__init__()
-        self._envs, self._distinct, self._script = finder.sim.num_envs, distinct, script
-        self._stream = ScenarioRng(1, torch.device(finder.sim.device))
-        self._watched = finder.trial_generators(self._stream)
+        self._envs, self._distinct, self._script = info.sim.num_envs, info.has_distinct_size(), script
+        self._stream = ScenarioRng(1, torch.device(info.sim.device))
+        self._watched = info.trial_generators(self._stream)
         self.draws: list[Draw] = []
         self.in_reset = 0  # This many of the draws came before the observations.
 

@@ -70,7 +70,6 @@ def reset_exactly(
 
 def shared_state(info: ScenarioInfo) -> Path | None:
     """Return the state, shared by all envs and read by steps, that a trial reset of one env changes, if any."""
-    info.prepare()
     with info.trial():
         kept = KeptEnvs(info, torch.arange(info.sim.num_envs, device="cpu") > 0, after_reset=True, shared=True)
         private.reset_first_env(info.sim)

@@ -87,8 +87,7 @@ class Mixing(TorchFunctionMode):
 class ExternalReads:
     """A profiler that notes in `call` when the code reads the clock, a file or an environment variable."""
 
-    def __init__(self) -> None:
-        self.call: str | None = None
+    call: str | None = None
 
     def __call__(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call":

@@ -12,7 +12,7 @@ from marl_envs.objects.places import show
 from marl_envs.objects.snapshot import differences
 from marl_envs.tracing.trace import profiled
 from marl_envs_adapters.vmas import private
-from marl_envs_adapters.vmas.resets.draws import Draw, ReplayedDraws
+from marl_envs_adapters.vmas.resets.draws import ReplayedDraws
 from marl_envs_adapters.vmas.resets.exact import ResetAtFailed, reset_exactly
 from marl_envs_adapters.vmas.resets.indices import only_picks_rows
 from marl_envs_adapters.vmas.resets.mixing import ExternalReads, Mixing, rows_differ
@@ -87,8 +87,7 @@ class Probe:
         if thorough:
             self._push()
         for path, place in self.info.find_for_reset().items():
-            value = place.get()
-            if not isinstance(value, Tensor) and self.info.axis(path, place, value) is not None:
+            if not isinstance(value := place.get(), Tensor) and self.info.axis(path, place, value) is not None:
                 raise NotVectorisable(f"a reset uses {show(path)}, which keeps per-env state outside tensors")
         starts = self._compare([last, 0] if thorough else [last], follow=thorough)
         with self.info.sandbox(watch=True) as box:
@@ -145,14 +144,14 @@ class Probe:
 
     def _compare_every_env(self) -> None:
         """Raise unless both ways give the same start to each env. This takes as long as one `reset_at` for each."""
-        with self._draws() as drawn:
+        with ReplayedDraws(self.info) as drawn:
             starts, _ = draw(self.step, self.info, drawn.observing)
         with self.info.sandbox(watch=True) as box:
             for index in range(self.sim.num_envs):
-                with self._draws(drawn.draws[: drawn.in_reset]), Mixing(None):
+                with ReplayedDraws(self.info, drawn.draws[: drawn.in_reset]), Mixing(None):
                     private.reset(self.sim, index)
             self._require_no_other_reads(box, starts)
-            with self._draws(drawn.draws[drawn.in_reset :]):
+            with ReplayedDraws(self.info, drawn.draws[drawn.in_reset :]):
                 observe(self.step, self.info)
             theirs = self._rows(None)
         with self._started(starts):
@@ -181,17 +180,14 @@ class Probe:
                     moved = torch.where(along(rows, axis, tensor), moved, tensor)
                 tensor.copy_(moved)
 
-    def _draws(self, script: list[Draw] | None = None) -> ReplayedDraws:
-        return ReplayedDraws(self.info, self.info.has_distinct_size(), script)
-
     def _compare(self, indices: list[int], follow: bool) -> Starts:
         """Raise unless both ways give each of `indices` the same state and outputs; with `follow`, the same steps."""
-        with self._draws() as drawn, Mixing(self.sim.num_envs) as whole:
+        with ReplayedDraws(self.info) as drawn, Mixing(self.sim.num_envs) as whole:
             starts, _ = draw(self.step, self.info, drawn.observing)
         self._uneven |= whole.uneven
         for index in indices:
             with self.info.sandbox():
-                with self._draws(drawn.draws), Mixing(None):
+                with ReplayedDraws(self.info, drawn.draws), Mixing(None):
                     outputs = reset_exactly(self.step, self.info, [index], "hold")
                 theirs = self._rows(index)
                 after = self._play_on() if follow else []
