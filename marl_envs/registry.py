@@ -17,6 +17,7 @@ _GROUP = "marl_envs.adapters"
 _WORKER_OPTIONS = ("timeout", "restart", "start_method")
 # The families that `backend="torch"` plays, by the start of their ids.
 _IN_TORCH: dict[str, str] = {
+    "lbforaging:": "marl_envs.games.foraging:Foraging",
     "pettingzoo:mpe/": "marl_envs.games.mpe:Mpe",
 }
 

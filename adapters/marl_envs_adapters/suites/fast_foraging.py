@@ -14,9 +14,15 @@ _MOVES = ((Action.NORTH, -1, 0), (Action.SOUTH, 1, 0), (Action.WEST, 0, -1), (Ac
 _STAY, _LOAD = Action.NONE, Action.LOAD
 
 
-def game_class() -> Any:
+def game_class(food_levels: str = "2.x") -> Any:
     """Return the quicker game, or the package's own if this is not the version that it was written for."""
-    return FastForaging if version("lbforaging") == _KNOWN_VERSION else ForagingEnv
+    if food_levels not in ("1.x", "2.x"):
+        raise ValueError(f"food_levels must be '1.x' or '2.x', got {food_levels!r}.")
+    if version("lbforaging") == _KNOWN_VERSION:
+        return FastForaging if food_levels == "2.x" else LighterForaging
+    if food_levels == "1.x":
+        raise ValueError(f"food_levels='1.x' needs lbforaging {_KNOWN_VERSION}, found {version('lbforaging')}.")
+    return ForagingEnv
 
 
 class FastForaging(ForagingEnv):
@@ -59,3 +65,11 @@ class FastForaging(ForagingEnv):
                     unseen += 1
             observations.append(np.array(seen + [-1, -1, 0][:width] * unseen, np.float32))
         return tuple(observations)
+
+
+class LighterForaging(FastForaging):
+    """Has the food levels of lbforaging 1.x, which stay below the sum of the three lowest player levels."""
+
+    def spawn_food(self, max_num_food: int, min_levels: np.ndarray, max_levels: np.ndarray) -> None:
+        highest = max_levels if self.force_coop else np.maximum(max_levels - 1, min_levels)
+        super().spawn_food(max_num_food, min_levels, highest)

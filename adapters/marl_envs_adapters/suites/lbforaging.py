@@ -37,7 +37,8 @@ class LbforagingEnv(SuiteEnv):
     """A Level-Based Foraging task, such as "Foraging-8x8-2p-2f-coop", "15x15-3p-5f" or "2s-10x10-3p-3f".
 
     `state` holds row, column and level for each food (-1, -1, 0 once it is eaten), and then for each player.
-    `action_mask` leaves out the moves that the game would turn into standing still. See `SuiteEnv` for the arguments.
+    `action_mask` leaves out the moves that the game would turn into standing still. `food_levels="1.x"` gives
+    the lighter foods of lbforaging 1.x. See `SuiteEnv` for the other arguments.
 
     >>> LbforagingEnv("8x8-2p-2f-coop", seed=0).reset()["state"].shape
     torch.Size([12])
@@ -72,7 +73,11 @@ class LbforagingEnv(SuiteEnv):
             "force_coop": bool(parts["coop"]),
             "penalty": 0.1 if parts["penalty"] else 0.0,
         }
-        kind = import_module("marl_envs_adapters.suites.fast_foraging").game_class()
+        options = dict(options)
+        food_levels = options.pop("food_levels", "2.x")
+        if food_levels == "1.x" and options.get("max_food_level") is not None:
+            raise ValueError("food_levels='1.x' and max_food_level both set a food's highest level. Pass one of them.")
+        kind = import_module("marl_envs_adapters.suites.fast_foraging").game_class(food_levels)
         return name, build(partial(kind, **keywords), options, name, lambda: kind)
 
     def _as_parallel(self, simulator: Any, name: str) -> Any:
