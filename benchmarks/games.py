@@ -45,8 +45,15 @@ class Task:
         return me.make(self.id, num_envs=envs, seed=0, **self.options, **choice, **options)
 
 
+def _foraging(size: int, players: int, foods: int, coop: bool) -> tuple[str, str, dict[str, Any]]:
+    generator = {"grid_size": size, "fov": size, "num_agents": players, "num_food": foods, "force_coop": coop}
+    return "Jumanji", "lbf.LevelBasedForaging", {"generator": generator, "time_limit": 50}
+
+
 # Each family has the task that it was tuned on, and then a large one, which must not be behind its peer.
 TASKS = [
+    Task("lbforaging:8x8-2p-2f-coop", _foraging(8, 2, 2, coop=True), (2, 3)),
+    Task("lbforaging:15x15-4p-5f", _foraging(15, 4, 5, coop=False), (1, 1)),
     Task("pettingzoo:mpe/simple_spread", ("JaxMARL", "MPE_simple_spread_v3", {}), (2, 3)),
     Task(
         "pettingzoo:mpe/simple_spread",

@@ -66,7 +66,7 @@ class Rules(Options):
         self._store(penalty=float(self.penalty))
         self._store_switches("force_coop", "normalize_reward", "observe_agent_levels")
         self._check_levels()
-        self._store(highest=self._highest_levels())
+        self._store(highest=self.highest_levels())
 
     def _check_levels(self) -> None:
         for kind, count in (("player", self.players), ("food", self.max_num_food)):
@@ -87,7 +87,7 @@ class Rules(Options):
                 f"below min_food_level={max(self.min_food_level)}. Pass max_food_level, or raise min_player_level."
             )
 
-    def _highest_levels(self) -> tuple[int, int]:
+    def highest_levels(self) -> tuple[int, int]:
         """Return the highest level that a food can have, and the highest that a player can."""
         return max(self.max_food_level or [sum(sorted(self.max_player_level)[:3])]), max(self.max_player_level)
 
@@ -139,7 +139,7 @@ class Foraging(GridGame[Field, Rules]):
 
     def _bounded_observation(self) -> Bounded:
         rules, (rows, columns) = self.scenario, self.scenario.field_size
-        food, player = ([rows - 1, columns - 1, level] for level in rules._highest_levels())
+        food, player = ([rows - 1, columns - 1, level] for level in rules.highest_levels())
         shown = 3 if rules.observe_agent_levels else 2
         low = self._constant(ABSENT * rules.max_num_food + ABSENT[:shown] * rules.players)
         high = self._constant(food * rules.max_num_food + player[:shown] * rules.players)
@@ -208,7 +208,10 @@ class Foraging(GridGame[Field, Rules]):
         reward = self._load(action == LOAD)
         world.steps = world.steps + 1
         food_is_left = world.foods[:, :1, 2] > 0
-        ends = {"terminated": ~food_is_left, "truncated": food_is_left & (world.steps >= self.scenario.max_episode_steps)}
+        ends = {
+            "terminated": ~food_is_left,
+            "truncated": food_is_left & (world.steps >= self.scenario.max_episode_steps),
+        }
         return self._observe() | {("agents", "reward"): reward[..., None]} | ends
 
     def _move(self, action: Tensor) -> None:

@@ -168,7 +168,13 @@ def test_starts_follow_the_originals_law(name, options, count=500):
 @pytest.mark.parametrize("backend", ["python", "torch"])
 @pytest.mark.parametrize(
     ("name", "food_levels", "levels"),
-    [("2p-4f", "2.x", {1, 2}), ("2p-4f", "1.x", {1}), ("4p-4f", "1.x", {1, 2}), ("2p-4f-coop", "1.x", {2}), ("1p-4f", "1.x", {1})],
+    [
+        ("2p-4f", "2.x", {1, 2}),
+        ("2p-4f", "1.x", {1}),
+        ("4p-4f", "1.x", {1, 2}),
+        ("2p-4f-coop", "1.x", {2}),
+        ("1p-4f", "1.x", {1}),
+    ],
 )
 def test_the_foods_of_version_1_are_a_level_lighter(backend, name, food_levels, levels):
     env = me.make(f"lbforaging:12x12-{name}", 4, seed=0, backend=backend, food_levels=food_levels, max_player_level=1)
