@@ -61,6 +61,8 @@ TASKS = [
         (1, 1),
         {"N": 10},
     ),
+    Task("overcooked:cramped_room", ("JaxMARL", "overcooked", {"layout": "cramped_room"}), (1.5, 1.5)),
+    Task("overcooked:asymmetric_advantages", ("JaxMARL", "overcooked", {"layout": "asymm_advantages"}), (1, 1)),
     Task("smax:2s3z", ("JaxMARL", "HeuristicEnemySMAX", {"scenario": "2s3z"}), (2, 3)),
     Task("smax:10m_vs_11m", ("JaxMARL", "HeuristicEnemySMAX", {"scenario": "10m_vs_11m"}), (1, 1)),
 ]

@@ -18,6 +18,7 @@ _WORKER_OPTIONS = ("timeout", "restart", "start_method")
 # The families that `backend="torch"` plays, by the start of their ids.
 _IN_TORCH: dict[str, str] = {
     "lbforaging:": "marl_envs.games.foraging:Foraging",
+    "overcooked:": "marl_envs.games.overcooked:Overcooked",
     "pettingzoo:mpe/": "marl_envs.games.mpe:Mpe",
 }
 

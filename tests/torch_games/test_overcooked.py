@@ -34,7 +34,9 @@ def policy(td):
 
 def twins(name, options, num_envs, compile=False, steps=STEPS):
     torch.manual_seed(0)
-    collector = me.Collector(make(name, num_envs, **options), policy, frames_per_batch=num_envs * steps, compile=compile)
+    collector = me.Collector(
+        make(name, num_envs, **options), policy, frames_per_batch=num_envs * steps, compile=compile
+    )
     next(collector)
     return collector, me.make(f"overcooked:{name}", **options)
 
@@ -67,7 +69,9 @@ def put(theirs, row, height, cook_time):
         place = divmod(cell, height)
         if item > FULL_SOUP:
             return ObjectState("onion" if item == ONION else "dish", place)
-        return SoupState(place, [ObjectState("onion", place) for _ in range(item)], -1 if timer == IDLE else cook_time - timer)
+        return SoupState(
+            place, [ObjectState("onion", place) for _ in range(item)], -1 if timer == IDLE else cook_time - timer
+        )
 
     with recipes_of(theirs.unwrapped.mdp):
         state.timestep = row["steps"][0]
@@ -98,7 +102,9 @@ def compare(collector, theirs):
             assert_equal(row["next"], theirs.step(row.select(("agents", "action")))["next"])
             if row["next", "done"]:
                 if step + 1 < len(episode):
-                    assert torch.equal(episode["agents", "observation"][step + 1], theirs.reset()["agents", "observation"])
+                    assert torch.equal(
+                        episode["agents", "observation"][step + 1], theirs.reset()["agents", "observation"]
+                    )
                 break
     return batch["next"]
 

@@ -22,7 +22,7 @@ QUICK_TO_COMPILE = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emit
 CASES = {
     "smacv2_5_units": {},
     "5m_vs_6m": {  # A small map crowds the units.
-        **{"map_width": 12, "map_height": 7, "max_steps": 9, "won_battle_bonus": 3.0},
+        **{"map_width": 12, "map_height": 7, "max_steps": 8, "won_battle_bonus": 3.0},
         **{"attack_mode": "random", "see_enemy_actions": False, "walls_cause_death": False},
     },
 }

@@ -26,7 +26,7 @@ _TASKS = (
 _OPTIONS = (
     *("horizon", "shaping_weight", "render_mode", "rew_shaping_params", "start_all_orders", "start_bonus_orders"),
     *("order_bonus", "max_num_ingredients", "cook_time", "delivery_reward", "recipe_values", "recipe_times"),
-    *("onion_value", "onion_time", "tomato_value", "tomato_time"),
+    *("onion_value", "onion_time", "tomato_value", "tomato_time", "grid"),
 )
 """The package takes any keyword without complaint, so a misspelt one would do nothing."""
 

@@ -28,7 +28,8 @@ def build_gridworld(layout: str, options: Mapping[str, Any]) -> Any:
     """Return the package's `OvercookedGridworld` for `layout`, with `options` in place of the layout's own."""
     package = import_module(_PACKAGE)
     settings = _overridden(package.read_layout_dict(layout), options)
-    grid, start = [row.strip() for row in settings.pop("grid").split("\n")], settings.pop("start_state", None)
+    grid = [row.strip() for row in str(settings.pop("grid")).strip().split("\n")]
+    start = settings.pop("start_state", None)
     most = settings.get("max_num_ingredients", 3)
     if require_number("max_num_ingredients", most, least=1) % 1:
         raise ValueError(f"max_num_ingredients must be a whole number, got {most!r}.")
@@ -46,8 +47,11 @@ def build_gridworld(layout: str, options: Mapping[str, Any]) -> Any:
             )
     settings["rew_shaping_params"] = _shaping(package.BASE_REW_SHAPING_PARAMS, settings.get("rew_shaping_params") or {})
 
-    with _recipe_lock:
-        mdp = package.OvercookedGridworld.from_grid(grid, {**settings, "layout_name": layout})
+    try:
+        with _recipe_lock:
+            mdp = package.OvercookedGridworld.from_grid(grid, {**settings, "layout_name": layout})
+    except (AssertionError, IndexError) as error:
+        raise ValueError(f"The grid {grid} is not a kitchen: {error}.") from error
     mdp.log_object_potting = _log_nothing
     mdp.recipe_config = {
         "max_num_ingredients": most,

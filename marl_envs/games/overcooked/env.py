@@ -91,7 +91,10 @@ class Overcooked(Game[World]):
         def with_group(leaves: dict[Any, Spec]) -> Composite:
             return Composite({"agents": Composite(shape=agents)}, shape=envs).update(leaves)
 
-        kinds, seen = {torch.float32: Unbounded, torch.bool: Binary}, with_group({("agents", "info"): Composite(shape=agents)})
+        kinds, seen = (
+            {torch.float32: Unbounded, torch.bool: Binary},
+            with_group({("agents", "info"): Composite(shape=agents)}),
+        )
         self.observation_spec = seen.update({key: kinds[x.dtype](x.shape) for key, x in self._observe().items()})
         self.action_spec = with_group({("agents", "action"): Categorical(INTERACT + 1, agents)})
         self.reward_spec = Composite({"reward": Unbounded((*envs, 1))}, shape=envs)

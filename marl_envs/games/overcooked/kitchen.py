@@ -112,7 +112,9 @@ class Kitchen:
         waiting, cooked = onions * (world.timer == IDLE), onions * (world.timer != IDLE)
         soups = [waiting, tomatoes, cooked, tomatoes, world.timer.relu(), (onions > 0) & (world.timer == 0)]
         things = [layer[:, None, :, None] for layer in (*soups, item == DISH, item == ONION, tomatoes, urgent)]
-        return torch.cat([layers.float().expand(*is_at.shape, -1) for layers in (*cooks, self._tile_layers, *things)], -1)
+        return torch.cat(
+            [layers.float().expand(*is_at.shape, -1) for layers in (*cooks, self._tile_layers, *things)], -1
+        )
 
 
 def _changed(value: Tensor, *cases: tuple[Tensor, Tensor | int]) -> Tensor:
