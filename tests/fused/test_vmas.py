@@ -87,6 +87,31 @@ def test_waiting_starts_are_saved_and_are_dropped_when_a_setting_changes():
     assert (landmarks(next(run)[:, 1:]) > 8).all() and run.compiled
 
 
+class Turned(Shifted):
+    def observation(self, agent):
+        return super().observation(agent).sin()
+
+
+class Retrying(Shifted):
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        while (far := self.world.landmarks[0].state.pos > self.shift + 0.9).any():
+            self.world.landmarks[0].state.pos -= 0.5 * far
+
+
+@pytest.mark.parametrize("scenario", [Shifted, Turned, Retrying, "simple_spread"])
+def test_replayed_resets_give_the_very_starts_of_the_scenario(scenario):
+    runs = [collector(VmasEnv(scenario, num_envs=5, max_steps=2), None, steps=8) for _ in range(2)]
+    replaying, eager = (run._fused._step.support for run in runs)
+    eager._recordings, replays = 0, set()
+    for batch in range(4):
+        for run in runs if batch == 2 else ():
+            run.env.scenario.shift = 0.25
+        assert_same(*map(next, runs), tolerance=0)
+        replays.add(replaying._replay)
+    assert len(replays - {None}) == {Shifted: 2, "simple_spread": 1}.get(scenario, 0)
+
+
 def test_a_policy_for_each_group():
     class OfOneGroup(Actor):
         def forward(self, td):

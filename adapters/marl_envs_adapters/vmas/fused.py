@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
@@ -16,16 +16,19 @@ from marl_envs.envs.run_state import Options
 from marl_envs.leaves import Key
 from marl_envs.objects.places import Path, Place, show
 from marl_envs.saving import State
+from marl_envs.tracing.graphs import plain_modes
 from marl_envs.tracing.refusal import NotCompilable
 from marl_envs.tracing.scope import Scope
 from marl_envs.tracing.support import EnvSupport
 from marl_envs.tracing.trace import drawing_from, unobserved
 from marl_envs_adapters.vmas import private
 from marl_envs_adapters.vmas.compiled import VMAS, untraceable
-from marl_envs_adapters.vmas.resets.starts import Column, Starts
+from marl_envs_adapters.vmas.resets.replay import Replay
+from marl_envs_adapters.vmas.resets.starts import Column, Starts, observe
 
 _MARGIN = 1.1  # The reserve holds this many starts for each episode that is expected to end.
 _STRETCHES = 8  # Once its starts have stayed valid, it is refilled for this many runs of compiled steps.
+_RECORDINGS = 3  # How often a reset is recorded, since each change of a setting outdates the record.
 
 
 class Reserve:
@@ -62,14 +65,14 @@ class Reserve:
         }
         return Starts(columns, dict(zip(self.keys, map(Tensor.clone, parts[len(paths) :]), strict=True)), [])
 
-    def fill(self, batches: list[Starts]) -> int:
-        """Replace the waiting starts, and return how many there now are."""
-        sources = list(map(_by_row, batches))
-        rows = sum(len(each[0]) for each in sources)
-        for target, *parts in zip(self._parts(self.tables), *sources, strict=True):
-            target[:rows] = torch.cat(parts)
-        self.used, self.size = torch.zeros_like(self.used), torch.full_like(self.size, rows)
-        return rows
+    def add(self, rows: Mapping[torch.dtype, Tensor], left: int) -> int:
+        """Put `rows` after the last `left` of the waiting starts, and return how many are now waiting."""
+        stop = int(self.size) if left else 0
+        for dtype, table in self.tables.items():
+            size = left + len(rows[dtype])
+            table[:left], table[left:size] = table[stop - left : stop].clone(), rows[dtype]
+        self.used, self.size = torch.zeros_like(self.used), torch.full_like(self.size, size)
+        return size
 
     def take(self, mask: Tensor, any_env: Tensor, places: list[Place]) -> dict[Key, Tensor]:
         """Write the next starts into `places` for the envs under `mask`, `[B]`, and return their first outputs."""
@@ -93,6 +96,15 @@ def _by_row(starts: Starts) -> list[Tensor]:
     return [*states, *starts.outputs.values()]
 
 
+def _tables(*batches: Starts) -> dict[Any, Tensor]:
+    """Return the starts as rows of a `Reserve`'s tables."""
+    columns = defaultdict(list)
+    for parts in zip(*map(_by_row, batches), strict=True):
+        rows = torch.cat(parts)
+        columns[rows.dtype].append(rows.reshape(len(rows), rows.shape[1:].numel()))
+    return {dtype: torch.cat(each, 1) for dtype, each in columns.items()}
+
+
 def _form(starts: Starts) -> list[Any]:
     """Return all about some starts but their values and their number."""
     rows = [(part.shape[1:], part.dtype) for part in _by_row(starts)]
@@ -113,7 +125,8 @@ class FusedVmas(EnvSupport):
         self._paths: list[Path] = []
         self._inputs: dict[Path, Tensor] = {}
         """The tensors that a reset reads, as they were before the traced step."""
-        self._filled = False
+        self._replay: Replay | None = None
+        self._filled, self._recordings = False, _RECORDINGS
         self._room = env.batch_size[0] * min(32, max(8, 2**15 // env.batch_size[0]))
 
     @property
@@ -133,30 +146,51 @@ class FusedVmas(EnvSupport):
         envs, reserve = env.batch_size[0], self._reserve
         wanted = max(envs, math.ceil(_MARGIN * episodes))
         lasts = reserve is not None and self._filled and env._in_own_modes(env._resets.pooled_starts_hold)
+        self._replay = self._replay if lasts else None
         left = int(reserve.size - reserve.used) if reserve and lasts else 0
         if left < min(wanted, self._room - envs):
             goal = max(wanted, _STRETCHES * wanted if lasts else 0)
             count = min(math.ceil((goal - left) / envs), (self._room - left) // envs)
-            batches = env._in_own_modes(env._resets.pooled_starts, count)
-            batches = [reserve.waiting(self._paths), *batches] if batches and reserve and left else batches
-            if not (left := self._fill(batches)):
+            if lasts and reserve and (replay := self._replay or env._in_own_modes(self._record, reserve)):
+                with self._stream(), plain_modes(env.device):
+                    left = reserve.add(replay(count), left)
+            elif not (left := self._fill(env._in_own_modes(env._resets.pooled_starts, count), left)):
                 return 0
         return max(1, min(steps, steps * left // wanted))
 
-    def _fill(self, batches: list[Starts]) -> int:
-        self._filled = bool(batches) and all(_form(each) == _form(batches[0]) for each in batches[1:])
+    def _record(self, reserve: Reserve) -> Replay | None:
+        """Record a reset, if it is simple enough. For a few envs, VMAS's own takes longer than an episode's steps."""
+        env, info = self.env, self.env._scenario_info
+        if not self._recordings or env.device.type != "cpu":
+            return None
+
+        def reset() -> dict[Any, Tensor]:
+            private.reset(env.unwrapped)
+            outputs = observe(env._eager, info)
+            columns = {path: Column(places[path].get(), *x) for path, x in zip(self._paths, reserve.axes, strict=True)}
+            return _tables(Starts(columns, outputs, []))
+
+        places, left, self._recordings = info.find(), self._recordings - 1, 0
+        with contextlib.suppress(NotCompilable), info.rehearsal(env._stream), env._stream.installed(), torch.no_grad():
+            self._replay, self._recordings = Replay(reset, env.unwrapped), left
+        return self._replay
+
+    def _fill(self, batches: list[Starts], left: int = 0) -> int:
+        """Add `batches` to the `left` starts that are waiting. Return how many wait now, or 0 if they do not match."""
+        forms = [*map(_form, batches), *([self._reserve.form] if self._reserve and left else [])]
+        self._filled = bool(batches) and all(form == forms[0] for form in forms)
         if not self._filled:
             return 0
         with torch.inference_mode(False), torch.no_grad():
-            if self._reserve is None or self._reserve.form != _form(batches[0]):
+            if self._reserve is None or self._reserve.form != forms[0]:
                 self._reserve, self._paths = Reserve(batches[0], self._room, self.env.device), list(batches[0].columns)
-            return self._reserve.fill(batches)
+            return self._reserve.add(_tables(*batches), left)
 
     def state_dict(self) -> State | None:
         return self._reserve.waiting(self._paths).state_dict() if self._reserve and self._filled else None
 
     def load_state_dict(self, state: State | None) -> None:
-        self._filled = False
+        self._filled, self._replay = False, None
         if state is not None:
             self._fill([Starts.from_state_dict(state, self.env._scenario_info)])
 
