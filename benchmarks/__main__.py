@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 NAMES = ("pettingzoo_games", "suites", "vmas_resets", "scaling", "parallel", "collectors", "vmas_compiled", "fused")
-NAMES += ("games", "learning", "training", "gpu")
+NAMES += ("compiled_envs", "games", "learning", "training", "gpu")
 
 
 def main() -> int:

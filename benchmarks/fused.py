@@ -17,7 +17,7 @@ from benchmarks.jaxmarl_peer import VERSION, Peer
 from benchmarks.timing import Result, race
 
 STEPS = 100
-SWEEP = {16: None, 64: 1.5, 256: None, 1024: 2.5, 4096: None, 16384: None}  # envs: the goal against JaxMARL
+SWEEP = {16: 2, 64: 5, 256: None, 1024: 5, 4096: None, 16384: None}  # envs: the goal against JaxMARL
 
 
 class Policy(nn.Module):
