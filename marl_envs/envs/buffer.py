@@ -45,6 +45,7 @@ class BatchBuffer:
         self._recycler = Recycler()
         self._stored: Leaves = {}
         self._columns: tuple[dict[Key, _Column], dict[Key, _Column]] = ({}, {})
+        self._without_column: list[Key] = []  # Compiled steps need no columns, so the first eager step makes them.
         self._with_gradients: dict[Key, dict[int, Tensor]] = {}
         self._untouched_from = [0, 0]
         """The first step that has not been written: for the current keys, and for the keys under "next"."""
@@ -124,13 +125,18 @@ class BatchBuffer:
         for key, steps in self._with_gradients.items():
             stored[key] = torch.stack([steps.get(time, row) for time, row in enumerate(stored[key].unbind(ndim))], ndim)
         self._stored, self._columns, self._with_gradients, self._untouched_from = {}, ({}, {}), {}, [0, 0]
+        self._without_column = []
         return stored
 
     def _is_on_host(self, dtype: torch.dtype) -> bool:
         return self.device == CPU and dtype is not torch.bfloat16
 
     def _store(self, key: Key, tensor: Tensor) -> None:
-        self._stored[key], on_host, side = tensor, self._is_on_host(tensor.dtype), key[0] == "next"
+        self._stored[key] = tensor
+        self._without_column.append(key)
+
+    def _add_column(self, key: Key, tensor: Tensor) -> None:
+        on_host, side = self._is_on_host(tensor.dtype), key[0] == "next"
         rows = tensor.movedim(len(self.batch_size), 0)
         records, envs = None, self.batch_size.numel()
         if on_host and envs >= _MANY_ENVS and tensor.numel():
@@ -139,13 +145,17 @@ class BatchBuffer:
 
     def _write(self, side: int, time: int, leaves: Leaves, any_flags: bool) -> None:
         columns, clear = self._columns[side], () if any_flags else self._specs.no_flags
+        if not columns.keys() >= leaves.keys():
+            named = {("next",) * side + key: value for key, value in leaves.items()}
+            if new := {key: value for key, value in named.items() if key not in self._stored}:
+                self._add_keys(new)
+        while self._without_column:
+            self._add_column(key := self._without_column.pop(), self._stored[key])
         if time < self._untouched_from[side]:
             for key, column in columns.items():
                 if ("next",) * side + key not in self._always_written:
                     column.rows[time] = 0
         self._untouched_from[side] = max(self._untouched_from[side], time + 1)
-        if not columns.keys() >= leaves.keys():
-            self._add_keys({("next",) * side + key: value for key, value in leaves.items() if key not in columns})
         for key, value in moved(leaves, self.device).items():
             if key in clear:
                 continue

@@ -19,10 +19,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy each source into its target. On a GPU that takes one launch for each dtype."""
     groups = defaultdict(list)
     for i, tensor in enumerate(targets):
-        if tensor.is_cpu:
-            tensor.copy_(sources[i])
-        else:
-            groups[tensor.dtype].append(i)
+        groups[tensor.is_cpu or tensor.dtype].append(i)
     for group in groups.values():
         internals.copy_each([targets[i] for i in group], [sources[i] for i in group])
 

@@ -161,6 +161,8 @@ class Repeater:
             for draw, cell in () if missed else self.recurrence.advanced:
                 draw.advance(self._cells_after[(made - 1) % 2][cell])
         if native:
+            if not all(map(torch.equal, states, self.recurrence.generator_states())):
+                self._native = None  # Another thread draws from a generator, and only torch can share it.
             self.recurrence.generator_states(native.states)
         if (made - missed) % 2:
             self._state.copy_(self._next)
