@@ -26,4 +26,5 @@ class Engine:
 
     def is_user_code(self, module: str) -> bool:
         """Return whether a module is the user's, rather than the engine's, Python's or torch's."""
-        return library_kind(module) != "core" and not module.startswith(self.packages)
+        nameless = not module  # VMAS loads a scenario's file as a module with no name.
+        return nameless or (library_kind(module) != "core" and not module.startswith(self.packages))
