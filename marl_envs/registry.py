@@ -20,6 +20,7 @@ _IN_TORCH: dict[str, str] = {
     "lbforaging:": "marl_envs.games.foraging:Foraging",
     "overcooked:": "marl_envs.games.overcooked:Overcooked",
     "pettingzoo:mpe/": "marl_envs.games.mpe:Mpe",
+    "rware:": "marl_envs.games.warehouse:Warehouse",
 }
 
 
