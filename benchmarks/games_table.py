@@ -37,6 +37,14 @@ def suites_section() -> str:
     )
 
 
+def smax_section() -> str:
+    rows = ([f"`{row['id']}`", row["groups"], row["state"], row["reward"]] for row in suites_table.rows(["smax"]))
+    return (
+        "## SMAX\n\nThese battles are [written in torch](torch-games.md#smax), and need no other package.\n\n"
+        + table(["Id", "Groups: observation -> action", "State", "Reward"], rows)
+    )
+
+
 def vmas_section() -> str:
     reasons, found = vmas_coverage.reasons(), list(vmas_table.rows())
     compiling = list(reasons.values()).count(None)
@@ -65,4 +73,4 @@ if __name__ == "__main__":
     intro = "# Games\n\nEach game below was built with its default options and passed `check_env_specs`."
     intro += "\n`make table` writes this page. A group is shown as its name, its number of agents, and one agent's"
     intro += '\nobservation shape and action. "Corrected" marks a fault of the raw game that the adapter repairs.'
-    PAGE.write_text("\n\n".join([intro, pettingzoo_section(), suites_section(), vmas_section()]) + "\n")
+    PAGE.write_text("\n\n".join([intro, pettingzoo_section(), suites_section(), smax_section(), vmas_section()]) + "\n")

@@ -1,6 +1,6 @@
 """The benchmark suites' rows of the games table: each listed task, built and played."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import marl_envs as me
 from benchmarks.pettingzoo_table import describe_group
@@ -18,9 +18,9 @@ CORRECTIONS = {
 }
 
 
-def rows() -> Iterator[dict[str, str]]:
+def rows(suites: Iterable[str] = ("lbforaging", "rware", "mamujoco", "overcooked")) -> Iterator[dict[str, str]]:
     """Yield each task's `id`, `groups`, `state` and `reward`. A task that fails `check_env_specs` raises."""
-    for suite in ("lbforaging", "rware", "mamujoco", "overcooked"):
+    for suite in suites:
         for name in load_adapter(suite).available():
             with me.make(f"{suite}:{name}") as env:
                 me.check_env_specs(env, steps=3)
