@@ -3,6 +3,7 @@
 A TensorDict operation costs tens of microseconds, so one is built only where user code will see it.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -131,6 +132,7 @@ def to_host(tensor: Tensor) -> np.ndarray:
         return tensor.numpy(force=True)
 
 
+@functools.cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return torch.empty(0, dtype=dtype, device=CPU).numpy().dtype
 

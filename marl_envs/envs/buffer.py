@@ -100,7 +100,7 @@ class BatchBuffer:
         """Store what goes under "next" at `time`."""
         self._write(1, time, after, any_flags)
 
-    def write_steps(self, time: int, steps: Leaves, copy: Callable[[Tensor, Tensor], object] = Tensor.copy_) -> None:
+    def write_steps(self, time: int, steps: Leaves, copy: Callable[[Tensor, Tensor, int, int], None]) -> None:
         """Store some steps from `time` on. Their leaves have full keys, and time as the first axis."""
         if new := {key: rows[0] for key, rows in steps.items() if key not in self.forms}:
             self._add_keys(new)
@@ -109,7 +109,7 @@ class BatchBuffer:
         for key, rows in moved(steps, self.device).items():
             if (rows.shape[1:], rows.dtype) != self.forms[key]:
                 self._fitted(key, rows[0])
-            copy(self.span(key, time, stop), rows.movedim(0, len(self.batch_size)))
+            copy(self._stored[key], rows, len(self.batch_size), time)
 
     def span(self, key: Key, start: int, stop: int) -> Tensor:
         """Return the storage of `key` for these steps, `[*B, stop - start, ...]`."""

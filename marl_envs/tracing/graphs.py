@@ -48,7 +48,9 @@ class Current(NamedTuple):
 def plain_modes(device: torch.device) -> Iterator[None]:
     """Turn off torch's modes, such as autocast, because a recorded graph already includes their effect."""
     selected = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False), selected:
+    casts = torch.is_autocast_enabled(device.type)
+    uncast = torch.autocast(device.type, enabled=False) if casts else contextlib.nullcontext()
+    with torch.inference_mode(False), torch.no_grad(), uncast, selected:
         yield
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marl_envs.tracing import kernels
+from marl_envs.tracing import internals, kernels
 from marl_envs.tracing.edits import Edit
 from marl_envs.tracing.graph import Node, Stored, Value, aten, leaves, swap
 from marl_envs.tracing.guard import StateGuard
@@ -65,6 +65,7 @@ class Recurrence(WriteBack):
         self.advanced = [(draw, self.cells.index(state)) for draw, state in states]
         """The draws that the graph makes itself, and the cell of each one's generator."""
         self._cells_of_values = list(map([*self.cells, *in_place].index, stored))
+        self._new_tensors = internals.allocator([(x.shape, x.node.dtype) for x in self.values[len(self.written) :]])
         self.parts = kernels.partition([each.node for each in (*self.cells, *self.row)])
         self.finish(trace)
 
@@ -101,8 +102,11 @@ class Recurrence(WriteBack):
     def commit(self, values: Sequence[Tensor], sources: Sequence[Tensor], guard: StateGuard) -> dict[Any, Tensor]:
         """Write back the `cells` and then the edited sources. The next run overwrites them, so objects get copies."""
         taken, count = [values[cell] for cell in self._cells_of_values], len(self.written)
-        taken[count:] = [each.clone(memory_format=torch.contiguous_format) for each in taken[count:]]
-        return super().commit(taken, sources, guard)
+        if self.device.type != "cpu":
+            copies = [each.clone(memory_format=torch.contiguous_format) for each in taken[count:]]
+        else:
+            internals.copy_each(copies := self._new_tensors(), taken[count:])
+        return super().commit([*taken[:count], *copies], sources, guard)
 
     def verify(self, outputs: Sequence[Tensor], inputs: list[Tensor]) -> None:
         """Refuse the `outputs` of a run on the `examples`, if they differ from what the traced step computed."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from marl_envs.tracing import cuda, kernels
+from marl_envs.tracing import cuda, internals, kernels
 from marl_envs.tracing.cpu import Bound
 from marl_envs.tracing.cpu.repeat import NativeLoop
 from marl_envs.tracing.graph import Node, Stored
@@ -62,7 +62,7 @@ class Repeater:
         self._edited = {source: given[recurrence.read[source].node] for source in recurrence.edits}
         self._cells_after = [list(map(Stored.plain, recurrence.cells, x)) for x in (self._outputs, self._cells)]
         self.cells = [*self._cells_after[1], *self._edited.values()]
-        self._loaded = [(source, stored.plain(given[stored.node])) for source, stored in recurrence.read.items()]
+        self._loaded = [stored.plain(given[stored.node]) for stored in recurrence.read.values()]
         self._calls = kernel.bind(self._inputs, self._outputs)
         self._bound: list[list[Any]] = []
 
@@ -118,7 +118,8 @@ class Repeater:
 
     def load(self, sources: Any) -> None:
         """Start from `sources`, which are indexed by their numbers."""
-        cuda.copy_all([target for _, target in self._loaded], [sources[i] for i, _ in self._loaded])
+        copy = internals.copy_each if self._device.type == "cpu" else cuda.copy_all
+        copy(self._loaded, [sources[i] for i in self.recurrence.read])
 
     def run(self, steps: int) -> Run:
         """Take up to `steps` steps, and no more than `max_steps`."""
@@ -136,7 +137,8 @@ class Repeater:
                 self._draw()
             for draw, cell in self.recurrence.advanced if done else ():
                 draw.advance(self.cells[cell])
-        return Run(done, {key: self._columns[i][:done] for key, i in self.recurrence.columns.items()}, missed, paused)
+        columns = self._columns if done == self.max_steps else [column[:done] for column in self._columns]
+        return Run(done, {key: columns[i] for key, i in self.recurrence.columns.items()}, missed, paused)
 
     def _run_here(self, steps: int, states: list[Tensor]) -> tuple[int, int, bool, bool]:
         """Run on the CPU. Steps take turns to write the two copies of the state, and each writes its own row."""

@@ -320,7 +320,7 @@ def test_the_copy_of_steps(shape, dtype):
     envs, steps, *features = shape
     source = torch.randint(0, 3, (2 * steps, *features, envs)).to(dtype)[::2].movedim(-1, 0)
     got, expected = torch.zeros(2, envs, steps + 2, *features, dtype=dtype)
-    copy_steps(got[:, 1:-1], source)
+    copy_steps(got, source.transpose(0, 1), 1, 1)
     expected[:, 1:-1] = source
     assert torch.equal(got, expected)
 

@@ -17,7 +17,7 @@ from marl_envs.envs.stepper import Carry, Stepper
 from marl_envs.leaves import CPU
 from marl_envs.saving import State
 from marl_envs.tracing import kernels
-from marl_envs.tracing.cpu.transpose import copy_steps
+from marl_envs.tracing.cpu.transpose import copy_steps, copy_with_torch
 from marl_envs.tracing.graphs import MAX_MISSES, Current, GraphCache, Limits, depends_on_machine, plain_modes
 from marl_envs.tracing.guard import StateGuard
 from marl_envs.tracing.recorder import other_branch
@@ -63,7 +63,7 @@ class FusedRollout(GraphCache):
         self.steps = 0
         """How many steps the graph has taken."""
         self._step, self._policy_device = FusedStep(stepper), policy_device
-        self._copy = copy_steps if backend is kernels.compiled else torch.Tensor.copy_
+        self._copy = copy_steps if backend is kernels.compiled else copy_with_torch
         self._trace_error: NotCompilable | None = None
         self._forced: dict[str, bool] = {}
         self._answers: dict[str, bool] = {}
@@ -287,7 +287,7 @@ class FusedRollout(GraphCache):
             return None
 
         def link() -> Repeater:
-            self._copy(torch.zeros(2, 1), torch.zeros(2, 1))  # The copy into the batch may need compiling too.
+            self._copy(torch.zeros(2, 1), torch.zeros(1, 2), 1, 0)  # The copy into the batch may need compiling too.
             return Repeater(recurrence, self._library, steps)
 
         with without_timeout():

@@ -19,21 +19,27 @@ def _transpose() -> Any:
 
 
 @functools.lru_cache(1024)
-def _sizes(shape: torch.Size, target_strides: tuple[int, ...], source_strides: tuple[int, ...]) -> tuple[int, ...]:
-    """Return the last arguments of `transpose`, or nothing if the layouts do not suit it."""
-    target, source = (torch.empty_strided(shape, each, device="meta") for each in (target_strides, source_strides))
-    if len(shape) > 1 and shape.numel() and target[0].is_contiguous():
-        with contextlib.suppress(RuntimeError):  # The features may be in another order in memory.
-            rows = source.view(*shape[:2], -1)
-            return (*rows.shape, *rows.stride()[1:], target.stride(0)) if rows.stride(0) == 1 else ()
+def _sizes(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the sizes and strides that `transpose` takes for a source, or nothing if its layout does not suit."""
+    with contextlib.suppress(RuntimeError):  # The features may be in another order in memory.
+        rows = torch.empty_strided(shape, strides, device="meta").view(*shape[:2], -1)
+        (steps, envs, features), (step, env, pitch) = rows.shape, rows.stride()
+        return (envs, steps, features, step, pitch) if env == 1 and shape.numel() else ()
     return ()
 
 
-def copy_steps(target: Tensor, source: Tensor) -> None:
-    """Copy between tensors shaped `[envs, steps, ...]`. It is faster than torch if `source` has the envs last."""
-    shape, dtype = target.shape, target.dtype
-    alike = shape == source.shape and dtype is source.dtype and target.is_cpu and source.is_cpu
-    if alike and dtype.itemsize in (1, 4, 8) and (sizes := _sizes(shape, target.stride(), source.stride())):
-        _transpose()(source.data_ptr(), target.data_ptr(), dtype.itemsize, *sizes)
+def copy_with_torch(batch: Tensor, steps: Tensor, axis: int, time: int) -> None:
+    """Copy `steps`, whose first axis is time, into `batch` from `time` on. `axis` is the time axis of `batch`."""
+    batch.narrow(axis, time, len(steps)).copy_(steps.movedim(0, axis))
+
+
+def copy_steps(batch: Tensor, steps: Tensor, axis: int, time: int) -> None:
+    """Do as `copy_with_torch` does, but faster if `steps` has the envs last in memory."""
+    given, room, dtype = steps.shape, batch.shape, batch.dtype
+    fits = axis == 1 and (given[1], given[2:]) == (room[0], room[2:]) and 0 <= time <= room[1] - given[0]
+    plain = dtype is steps.dtype and dtype.itemsize in (1, 4, 8) and batch.is_cpu and steps.is_cpu
+    if fits and plain and batch.is_contiguous() and (sizes := _sizes(given, steps.stride())):
+        start = batch.data_ptr() + time * sizes[2] * dtype.itemsize
+        _transpose()(steps.data_ptr(), start, dtype.itemsize, *sizes, room[1] * sizes[2])
     else:
-        target.copy_(source)
+        copy_with_torch(batch, steps, axis, time)
