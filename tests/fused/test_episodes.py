@@ -70,6 +70,14 @@ def test_whole_episodes_in_generated_code(compiler):
     check_against_plain(*CASES["longer_than_the_buffer"])
 
 
+@pytest.mark.slow
+def test_whole_episodes_in_a_worker(compiler):
+    with me.MultiSyncCollector([Counting], Actor(), episodes_per_batch=7, seed=0, compile=True) as workers:
+        plain = whole(Counting(), Actor(), compile=False)
+        for _ in range(2):
+            assert_same(next(workers).exclude("collector"), next(plain).exclude("collector"))
+
+
 @pytest.mark.parametrize("limit", ["pad_to", "max_steps"])
 def test_an_overlong_episode_gets_the_plain_error(limit):
     with pytest.raises(RuntimeError, match=f"has not ended after {limit}=6 steps") as plain:

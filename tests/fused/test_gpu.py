@@ -37,6 +37,13 @@ def test_a_torch_env_with_memory_masks_and_new_weights():
     assert len(waits) <= 4, [(wait.filename, wait.lineno) for wait in waits]
 
 
+def test_whole_episodes():
+    fused, plain = (me.Collector(walkers(), Actor().cuda(), episodes_per_batch=30, compile=c) for c in (True, False))
+    for _ in range(2):
+        assert_same(next(fused), next(plain), tolerance=1e-2)
+    assert fused.compiled and fused._fused.steps > 7, fused.compile_reason
+
+
 def test_draws_are_fresh_and_resume_exactly():
     def make(seed):
         return collector(walkers(noise=0.1, scatter=0.2), Actor("categorical").cuda(), seed=seed)

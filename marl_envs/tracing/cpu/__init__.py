@@ -10,7 +10,8 @@ import functools
 import os
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -97,7 +98,8 @@ class CpuKernel:
         return call
 
 
-class Bound(NamedTuple):
+@dataclass(slots=True)
+class Bound:
     """A kernel with the memory that it works on."""
 
     calls: list[_Call]
