@@ -50,10 +50,18 @@ def _foraging(size: int, players: int, foods: int, coop: bool) -> tuple[str, str
     return "Jumanji", "lbf.LevelBasedForaging", {"generator": generator, "time_limit": 50}
 
 
+def _warehouse(rows: int, columns: int, robots: int) -> tuple[str, str, dict[str, Any]]:
+    sizes = {"shelf_rows": rows, "shelf_columns": columns, "column_height": 8, "sensor_range": 1}
+    generator = sizes | {"num_agents": robots, "request_queue_size": robots}
+    return "Jumanji", "robot_warehouse.RobotWarehouse", {"generator": generator}
+
+
 # Each family has the task that it was tuned on, and then a large one, which must not be behind its peer.
 TASKS = [
     Task("lbforaging:8x8-2p-2f-coop", _foraging(8, 2, 2, coop=True), (2, 3)),
     Task("lbforaging:15x15-4p-5f", _foraging(15, 4, 5, coop=False), (1, 1)),
+    Task("rware:tiny-4ag", _warehouse(1, 3, 4), (10, 10)),
+    Task("rware:medium-6ag", _warehouse(2, 5, 6), (1, 1)),
     Task("pettingzoo:mpe/simple_spread", ("JaxMARL", "MPE_simple_spread_v3", {}), (2, 3)),
     Task(
         "pettingzoo:mpe/simple_spread",

@@ -14,6 +14,7 @@ from tests.fused.parts import assert_same
 STEPS = 12  # Every episode below is shorter than this.
 GAMES = {
     "lbforaging:2s-8x8-4p-2f": {"max_episode_steps": 5},
+    "rware:tiny-4ag": {"max_steps": 5},
     "overcooked:cramped_room": {"horizon": 5},
     "pettingzoo:mpe/simple_world_comm": {"max_cycles": 5},
     "smax:smacv2_5_units": {"max_steps": 5},
