@@ -99,7 +99,16 @@ class Retrying(Shifted):
             self.world.landmarks[0].state.pos -= 0.5 * far
 
 
-@pytest.mark.parametrize("scenario", [Shifted, Turned, Retrying, "simple_spread"])
+class Rebuilding(Shifted):
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        self.kept = {"goal": self.world.landmarks[0].state.pos * 2}
+
+    def reward(self, agent):
+        return self.kept["goal"][:, 0]
+
+
+@pytest.mark.parametrize("scenario", [Shifted, Turned, Retrying, Rebuilding, "simple_spread"])
 def test_replayed_resets_give_the_very_starts_of_the_scenario(scenario):
     runs = [collector(VmasEnv(scenario, num_envs=5, max_steps=2), None, steps=8) for _ in range(2)]
     replaying, eager = (run._fused._step.support for run in runs)

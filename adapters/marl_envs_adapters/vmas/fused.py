@@ -167,6 +167,10 @@ class FusedVmas(EnvSupport):
         def reset() -> dict[Any, Tensor]:
             private.reset(env.unwrapped)
             outputs = observe(env._eager, info)
+            with unobserved():
+                found = info.find()
+                if any(found[path].get() is not places[path].get() for path in self._paths):
+                    raise NotCompilable("replaces the objects that hold its tensors", "")
             columns = {path: Column(places[path].get(), *x) for path, x in zip(self._paths, reserve.axes, strict=True)}
             return _tables(Starts(columns, outputs, []))
 
