@@ -48,4 +48,4 @@ def _is_parallel(env: PettingZooEnv) -> bool:
 def describe_group(env: me.EnvBase, group: str) -> str:
     seen, action = env.observation_spec[group, "observation"], env.action_spec[group, "action"]
     choice = f"{action.n} actions" if isinstance(action, me.Categorical) else f"{list(action.shape[1:])} continuous"
-    return f"{group} x{len(env.group_map[group])}: {list(seen.shape[1:])} -> {choice}"
+    return f"{group} x{len(env.group_map[group])}: {list(seen.shape[len(env.batch_size) + 1 :])} -> {choice}"

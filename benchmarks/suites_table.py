@@ -28,6 +28,6 @@ def rows(suites: Iterable[str] = ("lbforaging", "rware", "mamujoco", "overcooked
             yield {
                 "id": f"{suite}:{name}",
                 "groups": describe_group(env, "agents") + masked,
-                "state": str(list(env.observation_spec["state"].shape)),
+                "state": str(list(env.observation_spec["state"].shape[len(env.batch_size) :])),
                 "reward": "the team's, at the root" if "reward" in env.reward_spec else "each agent's",
             }

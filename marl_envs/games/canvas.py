@@ -25,3 +25,8 @@ class Canvas:
     def disc(self, x: float, y: float, radius: float, colour: Colour, opacity: float = 1.0) -> None:
         inside = (self._x - x) ** 2 + (self._y - y) ** 2 <= radius**2
         self.pixels[inside] = opacity * np.array(colour) + (1 - opacity) * self.pixels[inside]
+
+    def halved(self) -> np.ndarray:
+        """Return the picture at half its size, which smooths the edges. Both sides must have an even length."""
+        quarters = [self.pixels[row::2, column::2] for row in (0, 1) for column in (0, 1)]
+        return np.asarray(np.sum(quarters, 0, np.uint16) // 4, np.uint8)

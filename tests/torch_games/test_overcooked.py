@@ -57,7 +57,7 @@ def scatter(env):
     world.item = below(DISH + 1, world.item) * clutter + onions
     timer = (below(5, world.timer) - 2).clamp(IDLE, env._kitchen.cook_time)
     world.timer = torch.where(onions > 0, timer, IDLE) * (tiles == POT)
-    world.steps = (env.horizon - 1 - below(45, world.steps)).relu()
+    world.steps = (env.scenario.horizon - 1 - below(45, world.steps)).relu()
 
 
 def put(theirs, row, height, cook_time):

@@ -63,7 +63,7 @@ class Replay(Smax):
 
     def _draws(self):
         delay, chase, aim = (self.theirs[name][self.time] for name in ("delay", "chase", "aim"))
-        return delay, chase, aim if self.attack_mode == "random" else None
+        return delay, chase, aim if self.scenario.attack_mode == "random" else None
 
     def _step(self, tensordict):
         self.world.position = self.positions[self.time]
@@ -200,6 +200,8 @@ def test_attributes_change_the_rules():
 def test_a_bad_value_is_refused_by_name(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         me.make("smax:3m", **option)
+    with pytest.raises(ValueError, match=next(iter(option))):
+        me.Collector(me.make("smax:3m"), None, frames_per_batch=1).set_attr(*next(iter(option.items())))
 
 
 def test_an_unknown_map_or_backend_is_refused():

@@ -39,6 +39,4 @@ def draw(scenario: Scenario, world: World, index: int) -> np.ndarray:
             lamp = x + 0.05 * (word - (len(message) - 1) / 2), top - 0.05, 0.02
             canvas.disc(*lamp, _SLOT)
             canvas.disc(*lamp, _INK, loudness)
-    # It was drawn at twice the size, and averaging gives smooth edges.
-    quarters = [canvas.pixels[row::2, column::2] for row in (0, 1) for column in (0, 1)]
-    return np.asarray(np.sum(quarters, 0, np.uint16) // 4, np.uint8)
+    return canvas.halved()

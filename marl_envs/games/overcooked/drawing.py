@@ -33,9 +33,7 @@ def draw(layout: Layout, world: World, index: int, cook_time: int) -> np.ndarray
         for across, down in _THREE:  # the hat
             canvas.disc(x - 0.05 * dx + 0.07 * across, y - 0.05 * dy + 0.07 * down, 0.11, _WHITE)
         _item(canvas, x + 0.36 * dx, y + 0.36 * dy, held)
-    # It was drawn at twice the size, and averaging gives smooth edges.
-    quarters = [canvas.pixels[row::2, column::2] for row in (0, 1) for column in (0, 1)]
-    return np.asarray(np.sum(quarters, 0, np.uint16) // 4, np.uint8)
+    return canvas.halved()
 
 
 def _tile(canvas: Canvas, left: int, top: int, tile: int) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 from marl_envs.games.canvas import Canvas
 from marl_envs.games.smax.world import ATTACK, KINDS, World, targets
 
-PIXELS = 320
+PIXELS = 480
 _GROUND, _TILE, _SLOT, _HEALTH = (240, 237, 226), (233, 229, 216), (120, 124, 132), (92, 190, 104)
 _ALLY, _ENEMY = (58, 118, 214), (218, 78, 68)
 _MARKS = [(255, 255, 255), (40, 44, 52), (150, 232, 240), (250, 208, 84), (214, 160, 236), (156, 224, 130)]
@@ -37,6 +37,4 @@ def draw(world: World, index: int, width: float, height: float) -> np.ndarray:
             canvas.disc(x, y, 0.4 * radius, _MARKS[kinds[unit]])
             for share, colour in (1.0, _SLOT), (health[unit] / stats[unit].health, _HEALTH):
                 canvas.rectangle(x - radius, y - radius - 0.3, 2 * radius * share, 0.2, colour)
-    # It was drawn at twice the size, and averaging gives smooth edges.
-    quarters = [canvas.pixels[row::2, column::2] for row in (0, 1) for column in (0, 1)]
-    return np.asarray(np.sum(quarters, 0, np.uint16) // 4, np.uint8)
+    return canvas.halved()

@@ -1,6 +1,7 @@
 """The env that plays a battle: its options, specs, observations, rewards and ends."""
 
 import math
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from marl_envs.counts import checked_count
 from marl_envs.games.game import Game, Outputs
+from marl_envs.games.grids import Options, checked_switch
 from marl_envs.games.smax.drawing import draw
 from marl_envs.games.smax.enemy import enemy_actions
 from marl_envs.games.smax.maps import MAPS, make_map
@@ -18,24 +20,51 @@ from marl_envs.games.smax.world import ATTACK, KINDS, STOP, TICK, Stats, World, 
 from marl_envs.specs import Binary, Categorical, Composite, Spec, Unbounded
 
 
+@dataclass
+class Rules(Options):
+    """The options of JaxMARL's `HeuristicEnemySMAX`."""
+
+    max_steps: int = 100
+    """As in JaxMARL, an undecided battle is truncated one step later than this."""
+    won_battle_bonus: float = 1.0
+    walls_cause_death: bool = True
+    see_enemy_actions: bool = True
+    enemy_shoots: bool = True
+    attack_mode: str = "closest"
+    """How an enemy picks a new target: `"closest"` or `"random"`."""
+    map_width: int = 32
+    map_height: int = 32
+
+    settable = (
+        "max_steps",
+        "won_battle_bonus",
+        "walls_cause_death",
+        "see_enemy_actions",
+        "enemy_shoots",
+        "attack_mode",
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("max_steps", "map_width", "map_height"):
+            self._store(**{name: checked_count(name, getattr(self, name), 1)})
+        if not isinstance(self.won_battle_bonus, Real) or not math.isfinite(self.won_battle_bonus):
+            raise ValueError(f"won_battle_bonus must be a finite number, got {self.won_battle_bonus!r}.")
+        if self.attack_mode not in ("closest", "random"):
+            raise ValueError(f"attack_mode must be 'closest' or 'random', got {self.attack_mode!r}.")
+        self._store(won_battle_bonus=float(self.won_battle_bonus))
+        self._store_switches("walls_cause_death", "see_enemy_actions", "enemy_shoots")
+
+
 class Smax(Game[World]):
     """A batch of battles on one of JaxMARL's maps. The agents are the allies, and a script plays the enemies.
 
     Args:
         name: such as `"2s3z"` or `"smacv2_5_units"`. `available()` lists the maps.
-        max_steps: as in JaxMARL, an undecided battle is truncated one step later than this.
-        map_width: the map's size from west to east.
-        map_height: its size from south to north.
-        won_battle_bonus: what a win pays. Taking all of the enemies' health pays 1.
-        walls_cause_death: whether a unit dies at the edge of the map.
-        see_enemy_actions: whether the agents observe the last actions of the enemies that they see.
-        enemy_shoots: whether the enemies attack.
-        attack_mode: how an enemy picks a new target: `"closest"` or `"random"`.
         state: False leaves out the root's `state`.
         use_action_mask: False leaves out `action_mask`.
         render_mode: None or `"rgb_array"`. The game can draw itself either way.
         backend: can only be `"torch"`, as SMAX has no Python original.
-        shared: the keywords of `Game`.
+        options: the fields of `Rules`, and the keywords of `Game`.
 
     >>> Smax("2s3z", num_envs=8).reset()["agents", "observation"].shape
     torch.Size([8, 5, 127])
@@ -47,41 +76,23 @@ class Smax(Game[World]):
         num_envs: int = 1,
         seed: int | None = None,
         *,
-        max_steps: int = 100,
-        map_width: int = 32,
-        map_height: int = 32,
-        won_battle_bonus: float = 1.0,
-        walls_cause_death: bool = True,
-        see_enemy_actions: bool = True,
-        enemy_shoots: bool = True,
-        attack_mode: str = "closest",
         state: bool = True,
         use_action_mask: bool = True,
         render_mode: str | None = None,
         backend: str = "torch",
-        **shared: Any,
+        **options: Any,
     ) -> None:
-        if not isinstance(won_battle_bonus, Real) or not math.isfinite(won_battle_bonus):
-            raise ValueError(f"won_battle_bonus must be a finite number, got {won_battle_bonus!r}.")
-        size = {"map_width": map_width, "map_height": map_height}
-        size = {option: checked_count(option, length, 1) for option, length in size.items()}
-        rules = {
-            "max_steps": checked_count("max_steps", max_steps, 1),
-            "won_battle_bonus": float(won_battle_bonus),
-            "walls_cause_death": _chosen("walls_cause_death", walls_cause_death),
-            "see_enemy_actions": _chosen("see_enemy_actions", see_enemy_actions),
-            "enemy_shoots": _chosen("enemy_shoots", enemy_shoots),
-            "attack_mode": _chosen("attack_mode", attack_mode, ("closest", "random")),
-        }
-        _chosen("render_mode", render_mode, (None, "rgb_array"))
-        _chosen("backend", backend, ("torch",))
-        self._has_state, self._has_mask = _chosen("state", state), _chosen("use_action_mask", use_action_mask)
+        if render_mode not in (None, "rgb_array"):
+            raise ValueError(f"render_mode must be None or 'rgb_array' in a torch game, got {render_mode!r}.")
+        if backend != "torch":
+            raise ValueError(f"backend must be 'torch', as SMAX has no Python original, got {backend!r}.")
+        self.scenario = rules = Rules(**Rules.take(options))  # `set_attr` looks for a name there.
+        self._has_state = checked_switch("state", state)
+        self._has_mask = checked_switch("use_action_mask", use_action_mask)
         shown = {"state": self._has_state, "use_action_mask": self._has_mask}
-        super().__init__(f"smax/{name}", rules | size | shown, num_envs, seed, **shared)
-        self.max_steps, self.won_battle_bonus, self.walls_cause_death = max_steps, won_battle_bonus, walls_cause_death
-        self.see_enemy_actions, self.enemy_shoots, self.attack_mode = see_enemy_actions, enemy_shoots, attack_mode
+        super().__init__(f"smax/{name}", vars(rules) | shown, num_envs, seed, **options)
 
-        self._size = torch.tensor([*size.values()], dtype=torch.float32, device=self.device)
+        self._size = torch.tensor([rules.map_width, rules.map_height], dtype=torch.float32, device=self.device)
         self._map = make_map(name, self._size)
         self._table = torch.tensor(list(KINDS.values()), device=self.device)
         allies, units = self._map.allies, range(self._map.allies + self._map.enemies)
@@ -145,23 +156,23 @@ class Smax(Game[World]):
             return torch.rand(envs, count, generator=self.rng, device=self.device)
 
         enemies = self._map.enemies
-        return uniform(units), uniform(enemies), uniform(enemies) if self.attack_mode == "random" else None
+        return uniform(units), uniform(enemies), uniform(enemies) if self.scenario.attack_mode == "random" else None
 
     def _step(self, tensordict: TensorDictBase) -> Outputs:
         world, allies, stats = self.world, self._map.allies, self._stats(self.world.kind)
         (delay, chase, aim), health_before = self._draws(), world.health
-        scripted = enemy_actions(world, stats, chase, aim, self.enemy_shoots)
+        scripted = enemy_actions(world, stats, chase, aim, self.scenario.enemy_shoots)
         world.action = torch.cat([tensordict["agents", "action"], scripted], 1).int()
-        fight(world, stats, stats.cooldown + (3 * delay - 1) * TICK, self._size, self.walls_cause_death)
+        fight(world, stats, stats.cooldown + (3 * delay - 1) * TICK, self._size, self.scenario.walls_cause_death)
         world.steps = world.steps + 1
 
         damage = ((health_before - world.health) / stats.health)[:, allies:].mean(1)
         # The battle is over once every agent has ended. A win ends the survivors too.
         fights_on = (world.health[:, :allies] > 0) & (world.health[:, allies:] > 0).any(1, keepdim=True)
         return self._observe() | {
-            "reward": (damage + self.won_battle_bonus * self._has_won())[:, None],
+            "reward": (damage + self.scenario.won_battle_bonus * self._has_won())[:, None],
             ("agents", "terminated"): ~fights_on[..., None],
-            ("agents", "truncated"): (fights_on & (world.steps > self.max_steps))[..., None],
+            ("agents", "truncated"): (fights_on & (world.steps > self.scenario.max_steps))[..., None],
         }
 
     def _has_won(self) -> Tensor:
@@ -207,7 +218,7 @@ class Smax(Game[World]):
     def _last_actions(self) -> Tensor:
         """Return each unit's last move, and its last attack as a share of its highest action, `[B, U, 3]`."""
         action = self.world.action
-        if not self.see_enemy_actions:
+        if not self.scenario.see_enemy_actions:
             action = torch.where(self._is_enemy, STOP, action)
         highest = STOP + torch.where(self._is_enemy, self._map.allies, self._map.enemies).float()
         return torch.cat([heading(action), (action * (action >= ATTACK) / highest)[..., None]], -1)
@@ -222,9 +233,3 @@ class Smax(Game[World]):
 
     def _render(self, index: int) -> np.ndarray:
         return draw(self.world, index, *self._size.tolist())
-
-
-def _chosen(name: str, value: Any, choices: tuple[Any, ...] = (True, False)) -> Any:
-    if value not in choices:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}.")
-    return choices[choices.index(value)]
