@@ -242,10 +242,13 @@ class EnvBase(Declared, ABC):
     def load_state_dict(
         self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, exact: bool = True
     ) -> None:
-        """Resume from a `state_dict()`. State from another env or a newer release is refused, and nothing changes.
+        """Resume from the `state_dict()` of this env, or of one that was built in the same way.
+
+        A state of another game, other options or a newer release is refused, and nothing changes.
 
         With `exact=False`, take only the transforms' statistics and settings, the reset options and what `set_attr`
-        set, from a batch of any size or a list of states. The env then needs a reset, and plays new episodes.
+        set. The saved batch may have any size. A list of states, such as one from each process of a run, has its
+        statistics merged. The env then needs a reset, and plays new episodes.
         """
         if exact:
             checkpoint.load_exactly(self.__stepper, state_dict)  # type: ignore[arg-type]

@@ -269,9 +269,10 @@ class Stepper(ABC):
     # The envs inside, and settings.
 
     def map_inner(self, call: Call | Mapping[int, Call]) -> list[Any]:
-        """Return `call(stepper)` for each env directly inside this one, even in a worker.
+        """Call `call` on the `Stepper` of each env directly inside this one, and return the results in a list.
 
-        If `call` is a dict, only the envs at its indices are called, each with its own function.
+        Those envs are a runner's copies, or the env that a wrapper wraps. For a copy in a worker, `call` runs in that
+        worker. If `call` is a dict of functions by index, only those envs are called, and only they have a result.
         """
         return []
 

@@ -1,9 +1,6 @@
 """Spells out `backward()`, gradient clipping and the steps of `torch.optim` in operations that a graph can record."""
 
 import copy
-import dis
-import itertools
-import re
 import sys
 from typing import Any
 
@@ -11,7 +8,7 @@ import torch
 from torch import Tensor, optim
 from torch.overrides import TorchFunctionMode
 
-from marl_envs.objects.code import instructions
+from marl_envs.objects.code import returns_result
 from marl_envs.tracing import internals
 from marl_envs.tracing.refusal import NotCompilable
 from marl_envs.tracing.trace import unobserved
@@ -117,11 +114,4 @@ class Gradients(TorchFunctionMode):
 def _goes_to_the_caller(frame: Any) -> bool:
     """Return whether the update returns the result of its current call untouched, alone or in a dict."""
     with unobserved():
-        later = [each for each in instructions(frame.f_code) if each.offset > frame.f_lasti]
-        depths = itertools.accumulate(dis.stack_effect(each.opcode, each.arg) for each in later)
-        taker = next((i for i, depth in enumerate(depths) if depth <= 0), 0)  # It takes the result off the stack.
-        names = " ".join(each.opname for each in later[taker : taker + 2])
-        returns = re.match(r"(BUILD_\w*MAP )?RETURN_VALUE", names) and not any(
-            "JUMP" in x.opname for x in later[:taker]
-        )
-        return bool(returns) and frame.f_back.f_globals["__name__"] == f"{__package__}.updates"
+        return returns_result(frame) and frame.f_back.f_globals["__name__"] == f"{__package__}.updates"

@@ -7,6 +7,7 @@ import gc
 import importlib.util
 import inspect
 import itertools
+import re
 import site
 import sys
 import types
@@ -168,6 +169,15 @@ def branches_on(code: CodeType, name: str) -> bool:
         and any(word in following.opname for word in ("JUMP_", "IS_OP", "COMPARE_OP", "TO_BOOL"))
         for step, following in itertools.pairwise(steps)
     )
+
+
+def returns_result(frame: types.FrameType) -> bool:
+    """Say whether `frame` goes on to return the result of its current call untouched, alone or in a dict."""
+    later = [each for each in instructions(frame.f_code) if each.offset > frame.f_lasti]
+    depths = itertools.accumulate(dis.stack_effect(each.opcode, each.arg) for each in later)
+    taker = next((i for i, depth in enumerate(depths) if depth <= 0), 0)  # It takes the result off the stack.
+    returns = re.match(r"(BUILD_\w*MAP )?RETURN_VALUE", " ".join(each.opname for each in later[taker : taker + 2]))
+    return bool(returns) and not any("JUMP" in each.opname for each in later[:taker])
 
 
 def imported_by(function: FunctionType) -> list[str]:

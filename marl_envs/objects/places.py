@@ -47,6 +47,7 @@ _KINDS: dict[str, Any] = {
     "fixed": (
         *(logging.Logger, pathlib.PurePath, re.Pattern, random.SystemRandom, slice, types.EllipsisType),
         *(np.dtype, np.ufunc, types.CodeType),
+        threading.Condition,  # Restoring one would lose the threads that wait on it.
     ),
     "generator": GENERATORS,
     "namespace": (type, types.ModuleType),

@@ -22,14 +22,14 @@ Saved = dict[Path, tuple[bool, str, Any]]
 
 _NOTHING = (ABSENT, ABSENT)
 _MOST_NOTED = 4
-"""A list that grows by more entries than this from one start to the next is taken for a log."""
+"""A list that grows by more entries than this from one reset to the next is taken for a log."""
 
 
 class Carryover:
     """Reads and writes the slots in which `game` carries values over, so that an episode can be started again.
 
     A slot is the path to such a value, as `("sampler", "cursor")` is for `game.sampler.cursor`. The slots are learnt by
-    comparing one start of the game, or of a copy of it, with the next.
+    comparing the attributes of the game, or of a copy of it, from one reset to the next.
     """
 
     def __init__(self, game: Any, holdings: Holdings | None) -> None:

@@ -18,8 +18,8 @@ BUFFERS = (bytearray, array.array)
 _HOOKS = "reset step seed observe last state action_space observation_space get_obs get_state get_avail_actions"
 _MOST_PLACES, _MOST_ENTRIES, _MOST_BYTES = 20_000, 300, 2**20
 
-# Objects of these classes hold nothing that changes how a game plays. Restoring a `Condition` would lose its waiters.
-_STATELESS = {"lock", "RLock", "Condition", "Surface", "Font", "Clock", "datetime", "timedelta", "Decimal", "_abc_data"}
+# Objects of these classes hold nothing that changes how a game plays.
+_STATELESS = {"lock", "RLock", "Surface", "Font", "Clock", "datetime", "timedelta", "Decimal", "_abc_data"}
 _SHARING = {"_queue", "mmap"} | {
     f"multiprocessing.{name}" for name in ("queues", "sharedctypes", "shared_memory", "managers", "heap")
 }

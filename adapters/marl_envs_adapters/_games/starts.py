@@ -40,7 +40,7 @@ class Starter:
         self._paths: list[Path] | None = None
 
     def two_starts(self, options: dict[str, Any]) -> list[tuple[Any, dict[Path, Any]]]:
-        """Reset with a fixed seed and then with none. Return what each start shows, and its generators' states."""
+        """Reset with a fixed seed and then with none. Return what the game shows, and its generators' states."""
         self._private.states, found = 1, []
         for seed in (0, None):
             with self._private.installed():
@@ -76,7 +76,7 @@ class Starter:
                 setattr(holder, name, value)
 
     def start(self, episode: Episode) -> Start:
-        """Reset the game for `episode`. A start that is already over is drawn again."""
+        """Reset the game for `episode`. If the episode is over as it begins, reset again."""
         if self.opening:
             (opened, start), self.opening = self.opening, None
             if episode.seed != opened.seed:

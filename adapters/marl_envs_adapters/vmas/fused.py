@@ -1,4 +1,4 @@
-"""What `Collector(compile=True)` needs of a `VmasEnv`: a traceable step and reset, and starts to reset to."""
+"""What `Collector(compile=True)` needs of a `VmasEnv`: a traceable step and reset, and initial states for it."""
 
 import contextlib
 import dataclasses
@@ -32,9 +32,10 @@ _RECORDINGS = 3  # How often a reset is recorded, since each change of a setting
 
 
 class Reserve:
-    """Starts that the graph hands out in order, each once, because a scenario's own reset cannot be traced.
+    """Initial states of single envs, called starts, which are drawn ahead because a scenario's reset cannot be traced.
 
-    There is a table for each dtype, with a row for each start. The rows from `used` up to `size` are waiting.
+    When an env ends, the compiled step copies the next start into it. The starts are packed into one 2-D tensor for
+    each dtype, with a row for each start. The rows from `used` up to `size` have not been handed out yet.
     """
 
     def __init__(self, sample: Starts, room: int, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Hands out starts that were made ahead of time, in as few tensor operations as can be."""
+"""Hands out envs' initial states (starts) that were made ahead of time, in as few tensor operations as can be."""
 
 from collections import defaultdict, deque
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Computes the starts of many whole-batch resets at once, from the recorded operations of one."""
+"""Computes the initial states (starts) of many whole-batch resets at once, from the recorded operations of one."""
 
 from collections.abc import Callable
 from typing import Any

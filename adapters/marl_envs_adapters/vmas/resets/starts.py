@@ -1,4 +1,4 @@
-"""Draws start states with one whole-batch reset, and writes some of them into the live simulator."""
+"""Draws envs' initial states (starts) with one whole-batch reset, and writes some of them into the live simulator."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
