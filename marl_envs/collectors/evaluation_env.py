@@ -5,6 +5,7 @@ import secrets
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from types import MethodType
 from typing import Literal
 
 import torch
@@ -41,9 +42,9 @@ def evaluating(
     Running statistics are frozen, and replaced by `statistics` if those are given. The caller resets the env.
     """
     with contextlib.ExitStack() as stack:
-        if any(collector.policy is policy for collector in open_collectors):
+        if any(_is_same(collector.policy, policy) for collector in open_collectors):
             require_no_iterator(PolicyReach(policy), "put back after an evaluation")
-        stack.enter_context(undisturbed(policy))
+        stack.enter_context(undisturbed(policy, [collector.policy for collector in open_collectors]))
         is_given = isinstance(env, EnvBase)
         env = env if isinstance(env, EnvBase) else stack.enter_context(built(env))
         stepper = stepper_of(env)
@@ -62,6 +63,11 @@ def evaluating(
         seed = secrets.randbits(32) if stepper.run.last_seed is None else stepper.run.last_seed
         with rng.IsolatedRng(seed).installed(), torch.no_grad():
             yield stepper
+
+
+def _is_same(first: Policy | None, second: Policy | None) -> bool:
+    """Compare two policies by identity. Each mention of a method, such as `trainer.act`, makes a new object."""
+    return first is second or (isinstance(first, MethodType) and first == second)
 
 
 def _is_observed(stepper: Stepper, key: Key) -> bool:
@@ -108,7 +114,7 @@ def _from_training(unfitted: set[_Name], policy: Policy | None) -> Statistics:
     if not unfitted:
         return {}
     for collector in open_collectors:
-        if collector.policy is policy:
+        if _is_same(collector.policy, policy):
             trained = collector.statistics()
             informed = {name: bool(moments["count"].any()) for name, moments in trained.items()}
             if unfitted <= trained.keys() - _unfitted(informed):

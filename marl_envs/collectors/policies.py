@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from marl_envs import rng
 from marl_envs.collectors.policy_paths import PolicyReach
-from marl_envs.collectors.policy_values import load_values, saved_values
+from marl_envs.collectors.policy_values import aliases_to_set, load_values, saved_values
 from marl_envs.envs import EnvBase
 from marl_envs.envs.declared import declarations_of
 from marl_envs.envs.policy import Policy, is_by_group, modules_of
@@ -128,6 +128,10 @@ class PolicyParts(NamedParts):
     def load_state_dict(self, state: State, exact: bool = True) -> None:
         """Load the saved parts that this policy has. An array of another shape, such as a cache, stays as it is."""
         load_values(self.reach, state["values"], exact)
+        if state["values"]:  # They may have replaced objects that the search had found.
+            self.reach = PolicyReach(self.reach.policy)
+        for place, member in aliases_to_set(self.reach, state["values"]):
+            place.set(member)
         for name, was in state["arrays"].items():
             own = _writable_view(place.get()) if (place := self.reach.find(name)) else None
             if own is not None and (was.shape, was.dtype) == (own.shape, own.dtype):

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import enum
 import importlib
 import numbers
 import sys
@@ -62,7 +63,7 @@ def assignments_for(reach: PolicyReach) -> list[Assignment]:
     found = {}
     for place in reach.places.values():
         value, (module, path) = place.get(), _address(place)
-        if not (module and _is_data(value)):
+        if not (module and _is_data(value)) or isinstance(place.owner, enum.EnumType):
             continue
         is_definition = getattr(value, "__name__", None) == place.key and callable(value)
         is_descriptor = isinstance(place.owner, type) and hasattr(type(value), "__get__")

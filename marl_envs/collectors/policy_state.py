@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from marl_envs import rng, upgrade
 from marl_envs.collectors.policies import PolicyParts, is_pool, members
 from marl_envs.collectors.policy_paths import NotPartOfAPolicy, PolicyReach
-from marl_envs.collectors.policy_values import outlines, require_no_iterator
+from marl_envs.collectors.policy_values import aliases_to_set, outlines, require_no_iterator
 from marl_envs.collectors.watching import WeightWatcher
 from marl_envs.envs.policy import Policy, call_policy
 from marl_envs.objects.places import refill
@@ -118,7 +118,11 @@ class PolicyState(NotPartOfAPolicy):
                         items[key] = twin
                 _refill(pool, {key: items[key] for key in saved if key in items})
                 changed = True
-        return self.parts(policy) if changed else parts
+        parts = self.parts(policy) if changed else parts
+        for place, member in (aliases := aliases_to_set(parts.reach, state["values"])):
+            undo.callback(place.set, place.get())
+            place.set(member)
+        return self.parts(policy) if aliases else parts
 
 
 def _shapes_of(weights: Mapping[str, Any]) -> dict[str, Any]:

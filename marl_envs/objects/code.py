@@ -89,6 +89,8 @@ class Names(NamedTuple):
     """The attributes, globals and closure variables that it assigns to."""
     consulted: frozenset[str]
     """The names that it uses for more than appending to them. A list that is only appended to is a log."""
+    read: frozenset[str]
+    """Those of them that it uses other than in the target of an assignment, as `counts[action] += 1` uses `counts`."""
     references: tuple[Reference, ...]
     mentioned: frozenset[str]
     """Its attributes, globals and strings together."""
@@ -116,10 +118,11 @@ def names(code: CodeType) -> Names:
     (['agents', 'rand', 'random'], (Reference(root='np', attributes=('random', 'rand'), level=None),))
     """
     attribute_names, assigned, references = set[str](), set[str](), list[tuple[str, list[str], int | None]]()
-    consulted, constants = set[str](), list[Any]()
+    consulted, read, constants = set[str](), set[str](), list[Any]()
     for each in with_nested(code):
         steps, chain = instructions(each), list[str]()
         constants += each.co_consts
+        targets = {_start_of(step) for step in steps if step.opname.startswith("STORE_")} - {None}
         for index, step in enumerate(steps):
             name, operation = step.argval, step.opname
             if operation.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")):
@@ -128,6 +131,7 @@ def names(code: CodeType) -> Names:
                 assigned.add(name)
             if operation.startswith("LOAD_") and isinstance(name, str) and not _appends(steps[index + 1 : index + 8]):
                 consulted.add(name)
+                read.update(() if _start_of(step) in targets else [name])
             if operation in ("LOAD_ATTR", "LOAD_METHOD"):
                 chain.append(name)
                 continue
@@ -143,8 +147,14 @@ def names(code: CodeType) -> Names:
     global_names = frozenset(root for root, _, level in references if level is None)
     found = sorted({Reference(root, tuple(chain), level) for root, chain, level in references}, key=repr)
     mentioned = global_names | attribute_names | strings
-    uses = frozenset(assigned), frozenset(consulted)
+    uses = frozenset(assigned), frozenset(consulted), frozenset(read)
     return Names(frozenset(attribute_names), global_names, strings, *uses, tuple(found), mentioned)
+
+
+def _start_of(step: dis.Instruction) -> tuple[int | None, int] | None:
+    """Return the line and column at which an instruction's expression begins, if Python has kept them."""
+    at = step.positions
+    return None if at is None or at.col_offset is None else (at.lineno, at.col_offset)
 
 
 def _appends(steps: list[dis.Instruction]) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import functools
+import itertools
 import logging
 import pathlib
 import random
@@ -58,6 +59,7 @@ _KINDS: dict[str, Any] = {
     "function": types.FunctionType,
     "wrapper": tuple(_WRAPPERS),
 }
+_IN_TABLES = frozenset({"plain", "tensor", "array", "tuple", "set", "list", "dict"})
 _WITHOUT_PARTS = frozenset({"plain", "tensor", "fixed", "generator", "namespace"})
 
 
@@ -288,6 +290,26 @@ def search(roots: Iterable[tuple[Path, Place]], inside: Callable[[Path, Place], 
     for path, place in found:
         found += [((*path, label), part) for label, part in inside(path, place).items()]
     return dict(found)
+
+
+def inside_table(value: Any) -> list[Any] | None:
+    """Return all the lists, dicts, sets and arrays in a nest of those and of plain values, or None if it holds more.
+
+    This makes no places, so it is much quicker than a walk over a large table.
+
+    >>> inside_table({"a": ([1], 2)}), inside_table([print])
+    ([{'a': ([1], 2)}, [1]], None)
+    """
+    found, level = dict[int, Any](), [value]
+    while level:
+        kinds = {cls: _kind_of(cls) for cls in set(map(type, level))}  # type: ignore[arg-type]
+        if torch.nn.Parameter in kinds or not _IN_TABLES.issuperset(kinds.values()):
+            return None
+        level = [each for each in level if kinds[type(each)] != "plain" and id(each) not in found]
+        found |= {id(each): each for each in level if kinds[type(each)] != "tuple"}
+        nests = (each for each in level if kinds[type(each)] not in ("tensor", "array"))
+        level = list(itertools.chain.from_iterable(each.values() if isinstance(each, dict) else each for each in nests))
+    return list(found.values())
 
 
 def refill(container: Any, content: Any) -> None:

@@ -1,6 +1,7 @@
 """Importable policies that keep their networks and settings in awkward places. Each import has other weights."""
 
 import collections
+import enum
 import functools
 import sys
 import threading
@@ -93,10 +94,14 @@ class Schedule:
     temperature = 1.0
 
 
+class Noise(enum.Enum):
+    UNIFORM = "noise"
+
+
 def exploring(td):
     from tests.collectors import subjects
 
-    rates = [EPSILON, CONFIG.rates["noise"], Schedule.temperature, exploring.bonus, subjects.RATE]
+    rates = [EPSILON, CONFIG.rates[Noise.UNIFORM.value], Schedule.temperature, exploring.bonus, subjects.RATE]
     return play(td, 0.0).set("rates", torch.tensor(rates).expand(*td.shape, 5))
 
 

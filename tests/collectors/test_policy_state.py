@@ -1,6 +1,8 @@
 """The policy that plays, and that is saved, is the policy that was trained."""
 
 import collections
+import dataclasses
+import enum
 import functools
 import itertools
 import types
@@ -12,6 +14,7 @@ from tensordict import TensorDict
 from torch import nn
 
 import marl_envs as me
+from marl_envs.collectors.policy_paths import PolicyReach
 from tests.collectors import hideouts, subjects
 from tests.collectors.hideouts import network, run
 from tests.collectors.subjects import arena
@@ -273,6 +276,69 @@ class Remembering(nn.Module):
         return hideouts.play(td, float(value)).to(self.device)
 
 
+Pair = collections.namedtuple("Pair", "count other")
+Phase = enum.Enum("Phase", {f"P{number}": number for number in range(99)})
+
+
+@dataclasses.dataclass
+class Memory:
+    count: int
+
+
+class Rebuilding:
+    """Counts its calls in a memory that it builds anew in each, and that begins as its class's default."""
+
+    memory = None
+
+    def __init__(self, build, read):
+        self.build, self.read = build, read
+
+    def __call__(self, td):
+        self.memory = self.build(0 if self.memory is None else int(self.read(self.memory)) + 1)
+        return hideouts.play(td, float(self.read(self.memory)))
+
+
+class Counting:
+    """Counts its calls in `table[b"state"][0]`."""
+
+    def __init__(self, table):
+        self.table = table
+
+    def __call__(self, td):
+        self.table[b"state"][0] += 1
+        return hideouts.play(td, float(self.table[b"state"][0]) - 1)
+
+
+class League:
+    """Plays the next network of its pool on each call. Each one returns its own index."""
+
+    def __init__(self):
+        self.pool = [nn.Linear(1, 1) for _ in range(5)]
+        for index, net in enumerate(self.pool):
+            net.load_state_dict({"weight": torch.zeros(1, 1), "bias": torch.tensor([index])})
+        self.opponent = self.pool[-1]
+
+    def __call__(self, td):
+        self.opponent = self.pool[(self.pool.index(self.opponent) + 1) % 5]
+        return run(td, self.opponent)
+
+
+TABLES = {
+    "nested defaultdict": lambda: Counting(collections.defaultdict(lambda: collections.defaultdict(float))),
+    "defaultdict of arrays": lambda: Counting(collections.defaultdict(lambda: np.zeros(2))),
+    "large table": lambda: Counting({key: [0.0] for key in (*range(300), b"state")}),
+    "large table of arrays": lambda: Counting({key: np.zeros(2) for key in (*range(300), b"state")}),
+}
+MEMORIES = {
+    "named tuple": lambda: Rebuilding(lambda n: Pair(torch.tensor(n), None), lambda memory: memory.count),
+    "dataclass": lambda: Rebuilding(lambda n: Memory(n), lambda memory: memory.count),
+    "TensorDict": lambda: Rebuilding(lambda n: TensorDict(count=n), lambda memory: memory["count"]),
+    "enum": lambda: Rebuilding(lambda n: Phase(n), lambda memory: memory.value),
+    "bounded deque": lambda: Rebuilding(lambda n: collections.deque([n], 1), lambda memory: memory[0] * memory.maxlen),
+    "current opponent": League,
+}
+
+
 def counting_in_a_closure():
     calls = -1
 
@@ -286,6 +352,7 @@ def counting_in_a_closure():
 
 WAYS = ("tensor", "in place", "dict", "history", "helper", "late attribute")
 COUNTERS = {way: functools.partial(Remembering, way) for way in WAYS} | {"closure": counting_in_a_closure}
+COUNTERS |= TABLES | MEMORIES
 counters = pytest.mark.parametrize("build", COUNTERS.values(), ids=COUNTERS)
 
 
@@ -302,6 +369,41 @@ def test_neither_a_dry_run_nor_an_evaluation_moves_a_policys_own_state(build):
     assert counts(next(collector)) == [0, 1]
     me.evaluate(arena, policy, episodes=2)
     assert counts(next(collector)) == [2, 3]
+
+
+@pytest.mark.parametrize("build", TABLES.values(), ids=TABLES)
+def test_a_table_that_was_learnt_outlasts_an_inexact_load(build):
+    saver, loader = (me.Collector(arena, build(), frames_per_batch=4) for _ in range(2))
+    next(saver)
+    loader.load_state_dict(through_a_file(saver.state_dict(exact=False)), exact=False)
+    assert counts(next(loader)) == [2, 3]
+
+
+def test_a_replay_buffer_beside_the_policy_is_not_searched():
+    policy = Remembering("tensor")
+    before = len(PolicyReach(policy).places)
+    policy.replay = [Memory(number) for number in range(1000)]
+    assert len(PolicyReach(policy).places) == before + 1
+
+
+def test_an_evaluation_keeps_statistics_unless_training_counts_in_them_too():
+    trainer, seen, total = types.SimpleNamespace(steps=0), collections.Counter(), 0
+
+    def act(td):
+        trainer.steps += 1
+        return hideouts.play(td, float(bool(trainer)))
+
+    def watched(td):
+        nonlocal total
+        seen["calls"] += 1
+        total += 1
+        return act(td)
+
+    with me.Collector(arena, act, frames_per_batch=4):
+        me.evaluate(arena, watched, episodes=2)
+    assert seen["calls"] == total > 0 and trainer.steps == 0
+    me.evaluate(arena, act, episodes=2)
+    assert trainer.steps > 0
 
 
 def test_an_evaluation_keeps_what_the_policy_logs():
