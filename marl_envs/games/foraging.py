@@ -168,7 +168,7 @@ class Foraging(GridGame[Field, Rules]):
         if all(len(set(each)) == 1 for each in bounds):
             return [each[0] for each in bounds]
         order = self._distinct(len(bounds[0]), among=len(bounds[0]))
-        return [sum((order == index) * float(bound) for index, bound in enumerate(each)) for each in bounds]
+        return [sum((order == index).float() * bound for index, bound in enumerate(each)) for each in bounds]
 
     def _levels_between(self, low: Any, high: Any, count: int) -> Tensor:
         """Draw levels from `low` to `high` inclusive, `[B, count]`."""

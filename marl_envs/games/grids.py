@@ -99,7 +99,7 @@ class GridGame(Game[World], Generic[World, Scenario]):
 
     def _uniform(self, count: int) -> Tensor:
         """Draw `count` numbers from [0, 1) for each env, `[B, count]`."""
-        return torch.rand(*self.batch_size, count, generator=self.rng, device=self.device)
+        return torch.rand(*self.batch_size, count, generator=self.rng, dtype=torch.float32, device=self.device)
 
     def _distinct(self, count: int, among: int) -> Tensor:
         """Draw `count` different whole numbers below `among` for each env, in random order, as int32 `[B, count]`.

@@ -210,3 +210,13 @@ def test_bad_food_levels_are_refused(backend, options):
 def test_bad_options_are_refused(name, options, error, words):
     with pytest.raises(error, match=words):
         make(name, **options).reset()
+
+
+def test_torchs_default_dtype_changes_nothing():
+    expected = make("2s-8x8-2p-2f", max_player_level=[2, 3]).reset()["state"]
+    torch.set_default_dtype(torch.float64)
+    try:
+        env = make("2s-8x8-2p-2f", max_player_level=[2, 3])
+        assert torch.equal(env.rollout(2)["state"][:, 0], expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
