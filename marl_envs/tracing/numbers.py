@@ -93,7 +93,7 @@ class Numbers:
             made = run(func, (*swap(args[:-1], Number, Number.fix), args[-1].value), swap(kwargs, Number, Number.fix))
             return made.copy_(args[-1].as_tensor())
         if func in (Tensor.uniform_, Tensor.normal_) and len(args) == 3 and exact:
-            drawn, start, other = run(func, args[:1], kwargs), *args[1:]
+            drawn, start, other = run(func, args[:1], kwargs), args[1], args[2]
             self.call(run, Tensor.mul_, (drawn, other - start if name == "uniform" else other), {})
             return self.call(run, Tensor.add_, (drawn, start), {})
         if name not in _OPERATORS or not exact or "alpha" in kwargs:
