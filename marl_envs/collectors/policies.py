@@ -130,8 +130,8 @@ class PolicyParts(NamedParts):
         load_values(self.reach, state["values"], exact)
         if state["values"]:  # They may have replaced objects that the search had found.
             self.reach = PolicyReach(self.reach.policy)
-        for place, member in aliases_to_set(self.reach, state["values"]):
-            place.set(member)
+        for variable, member in aliases_to_set(self.reach, state["values"]):
+            variable.set(member)
         for name, was in state["arrays"].items():
             own = _writable_view(place.get()) if (place := self.reach.find(name)) else None
             if own is not None and (was.shape, was.dtype) == (own.shape, own.dtype):

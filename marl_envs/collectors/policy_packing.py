@@ -77,7 +77,7 @@ class Unpacker:
         if cls is defaultdict:
             return cls(old.default_factory, inner)
         if issubclass(cls, tuple):
-            return cls._make(inner)  # type: ignore[attr-defined]
+            return cls._make(inner)
         if issubclass(cls, enum.Enum | dict | set | frozenset):
             return cls(inner)
         value = SimpleNamespace() if cls is SimpleNamespace else object.__new__(cls)

@@ -302,7 +302,7 @@ def inside_table(value: Any) -> list[Any] | None:
     """
     found, level = dict[int, Any](), [value]
     while level:
-        kinds = {cls: _kind_of(cls) for cls in set(map(type, level))}  # type: ignore[arg-type]
+        kinds = {cls: _kind_of(cls) for cls in set(map(type, level))}
         if torch.nn.Parameter in kinds or not _IN_TABLES.issuperset(kinds.values()):
             return None
         level = [each for each in level if kinds[type(each)] != "plain" and id(each) not in found]

@@ -213,3 +213,12 @@ def test_a_walk_follows_only_the_given_names_and_labels_objects_that_are_keys():
     game = types.SimpleNamespace(scores={agent: 1}, log=[1])
     found = walk([(("game",), Place.of(game))], names={"scores"}, labels={id(agent): "<agent>"})
     assert list(found) == [("game",), ("game", "scores"), ("game", "scores", "<agent>")]
+
+
+def test_a_restore_keeps_the_threads_that_wait_on_a_condition():
+    held = types.SimpleNamespace(ready=threading.Condition(), count=0)
+    before = Snapshot(walk([(("held",), Place.of(held))]))
+    held.ready._waiters.append(waiter := threading.Lock())
+    held.count = 1
+    before.restore()
+    assert held.count == 0 and list(held.ready._waiters) == [waiter]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from marl_envs.objects.code import names
 from marl_envs.tracing.compiled import CompiledFunction
 from marl_envs.tracing.engine import Engine
 from marl_envs_adapters.vmas.private import TESTED_VERSIONS, Sim
@@ -24,7 +25,8 @@ def _is_precheck(func: Any, caller: FrameType) -> bool:
 def _is_contact_stage(frame: FrameType) -> bool:
     """Return whether a call computes the contact forces of one substep."""
     world_step = sys.modules["vmas.simulator.core"].World.step.__code__
-    return frame.f_back is not None and frame.f_back.f_code is world_step and "collides" in frame.f_code.co_names
+    in_step = frame.f_back is not None and frame.f_back.f_code is world_step
+    return in_step and "collides" in names(frame.f_code).attributes
 
 
 VMAS = Engine(
