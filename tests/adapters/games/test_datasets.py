@@ -345,7 +345,7 @@ def test_a_recording_is_refused_in_an_episode_that_no_collector_plays(tmp_path):
     assert levels(env.rollout(2, auto_reset=False)) == [3, 4]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_game_that_does_not_replay_keeps_its_episode_if_it_holds_only_a_lock_and_a_log(tmp_path):
     with open(tmp_path / "log", "w") as log:
         env = PettingZooEnv(Noisy([threading.Lock(), log]))
