@@ -115,7 +115,7 @@ class Smax(Game[World]):
         def with_group(leaves: dict[Any, Spec]) -> Composite:
             return Composite({"agents": Composite(shape=agents)}, shape=envs).update(leaves)
 
-        seen = {
+        seen: dict[Any, Spec] = {
             key: Binary(x.shape) if key[-1] in ("mask", "action_mask") else Unbounded(x.shape, dtype=x.dtype)
             for key, x in self._observe().items()
         }
