@@ -11,7 +11,8 @@ import marl_envs as me
 from benchmarks.vmas_precheck import without_precheck
 from marl_envs.objects.places import show
 from marl_envs_adapters import VmasEnv
-from marl_envs_adapters.vmas import state
+from marl_envs_adapters.vmas import resets, state
+from marl_envs_adapters.vmas.resets.probe import Probe
 from tests.adapters.vmas.compiled.test_scenarios import ASIDE
 from tests.fused.parts import OBSERVATION, Actor, Twins, assert_same, collector
 
@@ -85,6 +86,22 @@ def test_waiting_starts_are_saved_and_are_dropped_when_a_setting_changes():
         assert_same(next(resumed), next(run), tolerance=0)
     run.env.scenario.shift = 10.0
     assert (landmarks(next(run)[:, 1:]) > 8).all() and run.compiled
+
+
+def test_a_setting_that_changes_before_each_batch_does_not_repeat_the_trials(monkeypatch):
+    trials, plan = [], Probe.plan
+    monkeypatch.setattr(Probe, "plan", lambda *args, **kwargs: trials.append(1) or plan(*args, **kwargs))
+    monkeypatch.setattr(resets, "_TRIAL_SPACING", 30)
+    monkeypatch.setattr(Shifted, "done", Simple.done)
+    run, resumed = shifted(), shifted(seed=1)
+    for shift in range(0, 50, 10):
+        run.set_attr("scenario.shift", float(shift))
+        assert (landmarks(next(run)[:, 1:]) - shift).abs().max() <= 1
+    assert len(trials) == 2 and run.compiled and not run._fused._current.setting[0]
+    resumed.load_state_dict(run.state_dict())
+    for _ in range(8):
+        assert_same(next(resumed), next(run), tolerance=0)
+    assert run._fused._current.setting[0]  # With a steady setting, resets are part of the graph again.
 
 
 class Turned(Shifted):

@@ -26,6 +26,7 @@ from marl_envs_adapters.vmas.state import Places, tensors
 from marl_envs_adapters.vmas.stepping import EagerStep
 
 _TRIAL_COST = 24  # The trials take about as long as this many calls of `reset_at`.
+_TRIAL_SPACING = 100  # A compiled collector repeats the trials at most once in this many requests for starts.
 _KEEPS_CHANGING = Plan("reset_at", "what a reset reads has been changing from one reset to the next")
 
 
@@ -46,6 +47,8 @@ class Resets:
         self._has_reset_exactly = False
         self._untried = False  # Whether settings have changed since the last trials.
         self._handed_out_valid = False  # Whether nothing has changed since the last `pooled_starts`.
+        self._until_trials = 0
+        self._was_partial = False  # Whether the last reset was. Another partial one would run any trials that are due.
 
     @property
     def plan(self) -> Plan:
@@ -56,6 +59,7 @@ class Resets:
 
     def everything(self) -> dict[Key, Tensor]:
         """Reset the whole batch, as VMAS does."""
+        self._was_partial = False
         with self._step.stream.installed():
             # Detach what steps wrote. A reward term that is zeroed in place would otherwise keep the old graph alive.
             for path, place in self._info.find().items() if self._step.sim.grad_enabled else ():
@@ -66,7 +70,7 @@ class Resets:
 
     def some(self, targets: np.ndarray, shared_redraws: str | None) -> dict[Key, Tensor]:
         """Reset the envs at the indices `targets`."""
-        plan = self._review(len(targets))
+        plan, self._was_partial = self._review(len(targets)), True
         if plan.method == "pool" and self._pool is not None and self._pool.used + len(targets) <= self._pool.size:
             return self._pool.take(targets)
         if plan.fast and (drawn := self._draw(1)):
@@ -115,15 +119,24 @@ class Resets:
 
     def pooled_starts_hold(self) -> bool:
         """Return whether the last `pooled_starts` are still what a reset could give."""
-        return self._review(_TRIAL_COST + 1).method == "pool" and self._handed_out_valid
+        return self._may_pool() and self._handed_out_valid
 
     def pooled_starts(self, batches: int) -> list[Starts]:
         """Return the starts of that many resets of the whole batch if any env can take any of them, and else none."""
-        if self._review(_TRIAL_COST + 1).method != "pool":
+        if not self._may_pool():
             return []
         drawn = self._draw(batches)
         self._handed_out_valid = self.plan.method == "pool"
         return drawn if self._handed_out_valid else []
+
+    def _may_pool(self) -> bool:
+        """Return whether starts may be drawn ahead. If settings change often, eager resets cost less than trials."""
+        self._until_trials = max(0, self._until_trials - 1)
+        if self._plan is not None and self._plan.fast and (self._untried or self._change() is not None):
+            if self._until_trials and not self._was_partial:
+                return False
+            self._until_trials = _TRIAL_SPACING
+        return self._review(_TRIAL_COST + 1).method == "pool"
 
     def _per_env(self, path: Path, places: Places) -> bool:
         return path in places and self._info.axis(path, places[path], places[path].get()) is not None
@@ -192,6 +205,7 @@ class Resets:
             self._plan = self._first_plan = self._preview = self._settings = None
         self._pool, self.inputs, self._change_seen = None, {}, None
         self._changed_last_time = self._untried = self._handed_out_valid = False
+        self._until_trials = 0
 
     def state_dict(self) -> dict[str, Any]:
         change = None if self._plan is None or not self._plan.fast else self._change()
@@ -203,6 +217,7 @@ class Resets:
             "flags": (self._changed_last_time, self._untried),
             "pool": pool and pool.starts.state_dict() | {"used": pool.used},
             "lent": self._handed_out_valid,
+            "trials": (self._until_trials, self._was_partial),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -214,6 +229,7 @@ class Resets:
         self._plan, self._first_plan = (plan and Plan(*plan) for plan in state["plans"])
         self._change_seen, (self._changed_last_time, self._untried) = state["change"], state["flags"]
         self._handed_out_valid = state["lent"]
+        self._until_trials, self._was_partial = state.get("trials", (0, False))
         self._info.read_code()
         self._state, self._settings, self._pool = self._info.find(), self._plan and self._record_settings(), None
         self._watch(state["read"])
