@@ -114,4 +114,7 @@ class Gradients(TorchFunctionMode):
 def _goes_to_the_caller(frame: Any) -> bool:
     """Return whether the update returns the result of its current call untouched, alone or in a dict."""
     with unobserved():
-        return returns_result(frame) and frame.f_back.f_globals["__name__"] == f"{__package__}.updates"
+        while returns_result(frame):  # The update may wrap another function, and return its result.
+            if (frame := frame.f_back).f_globals.get("__name__") == f"{__package__}.updates":
+                return True
+        return False

@@ -30,7 +30,7 @@ _OPERATORS |= {
     "broadcast_tensors",
 }
 _OPERATORS |= {"pow", "rpow", "lerp", "remainder", "mod", "floordiv", "floor_divide", "normal"}
-_CONSTRUCTORS = {"full", "full_like", "new_full", "tensor", "as_tensor", "scalar_tensor"}
+_CONSTRUCTORS = {"full", "full_like", "new_full", "new_tensor", "tensor", "as_tensor", "scalar_tensor"}
 
 
 class Numbers:

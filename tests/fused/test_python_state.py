@@ -280,7 +280,10 @@ def traces_of(twins, monkeypatch):
         (lambda env: env.place.clamp(0, max(0.05, 1 - env.level / 10)), [1, 2, 3, 5]),
         (lambda env: torch.where(env.clock[..., None] > env.level, 2**-env.level, env.place), [1, 2, 3, 4]),
         (lambda env: Normal(env.place, env.level).log_prob(env.home), [0.5, 0.4, 0.3, 0.2]),
-        (lambda env: torch.full((1,), env.level) / (env.level - env.home), [2.0, 3.0, 4.0, 5.0]),
+        (
+            lambda env: torch.full((1,), env.level) / (env.home.new_tensor(env.level) - 9) / (env.level - env.home),
+            [2.0, 3.0, 4.0, 5.0],
+        ),
         (lambda env: torch.empty(3, 1).uniform_(-env.level, env.level, generator=env.rng), [2.0, 3.0]),
         (lambda env: torch.empty(3, 1).normal_(1, env.level, generator=env.rng), [2.0, 3.0]),
         (lambda env: torch.normal(env.place, env.level, generator=env.rng) + env.place.abs() ** env.level, [2.0, 3.0]),

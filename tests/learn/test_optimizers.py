@@ -182,6 +182,9 @@ def items(rows):
     [
         (item, True),
         (items, True),
+        (lambda rows: items(rows * 2), True),
+        (lambda rows: {"twice": item(rows * 2)}, True),
+        (lambda rows: items(rows)["sum"] + 1, False),
         (lambda rows: round(rows.sum().item(), 1), False),
         (lambda rows: {"a": max(rows.sum().item(), 0.0), "b": 1}, False),
         (lambda rows: round(item(rows)), False),
