@@ -7,7 +7,7 @@ computed, and a compiled collector applies the edits in place after each step.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,14 +46,15 @@ class History(NamedTuple):
 class Edits:
     """The histories of a step's large tensors. The methods that take tensors run while the recorder is watching."""
 
-    def __init__(self, graph: Graph, read: Callable[[Tensor], Value]) -> None:
-        self._graph, self._read = graph, read
+    def __init__(self, graph: Graph, read: Callable[[Tensor], Value], unrecorded: Callable[[], Any]) -> None:
+        self._graph, self._read, self._unrecorded = graph, read, unrecorded
         self._histories: dict[Node, History] = {}
         self._selecting = False
 
     def key(self, value: Value) -> Node:
         """Return a node that is the same for a value and for every reshape of it."""
-        return self._graph.plain(self._graph.reshape(value, (value.shape[0], math.prod(value.shape[1:]))))
+        with self._unrecorded():  # The graph reshapes a constant at once, with torch.
+            return self._graph.plain(self._graph.reshape(value, (value.shape[0], math.prod(value.shape[1:]))))
 
     def is_large(self, shape: Sequence[int]) -> bool:
         return self._graph.on_cpu and tuple(shape[:1]) == (self._graph.batch,) and math.prod(shape[1:]) >= _LARGE

@@ -115,7 +115,7 @@ class Recorder:
         self._forced, self._visits = answers or {}, Counter[str]()
         self._numbers = {id(tensor): number for number, tensor in enumerate(sources)}
         self._views: dict[int, tuple[weakref.ref[Tensor], View]] = {}
-        self.edits = Edits(self.graph, self.read)
+        self.edits = Edits(self.graph, self.read, self.unrecorded)
         self._decompositions = ALONG_AN_AXIS | Indexing(self.edits, self.read, self.require).operators
 
     def refuse(self, refusal: NotCompilable) -> None:

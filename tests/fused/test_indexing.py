@@ -185,6 +185,11 @@ def erase(env, ended):
     env.map[ended] = 0
 
 
+def erase_and_look(env, ended):
+    erase(env, ended)
+    env.place += env.map[env.rows, *env.cells()][..., None] / 8
+
+
 def rebuild(env, ended):
     env.map = torch.where(~ended[:, None, None], env.map, env.walls)
     env.map[env.rows, 0, env.cells()[0]] += ended[:, None]
@@ -200,6 +205,7 @@ MAPS = [
     (count, refill, torch.float32),
     (replace, rebuild, torch.uint8),
     (spread, erase, torch.float32),
+    (assign, erase_and_look, torch.float32),
 ]
 
 
@@ -210,7 +216,7 @@ def compare_maps(write, clear, dtype, envs, rare=False):
         twins.compare(1)
         torch.testing.assert_close(twins.fused.env.map, twins.plain.env.map)
     twins.assert_fused(eager_steps=8 if rare else 1)
-    assert twins.eager_steps > 1 or not rare
+    assert twins.fused._fused._resets and (twins.eager_steps > 1 or not rare)
 
 
 @pytest.mark.parametrize("rare", [False, True])
@@ -223,6 +229,6 @@ def test_a_large_map_is_edited_in_place(write, clear, dtype, rare, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("write, clear, dtype", MAPS[1:])
+@pytest.mark.parametrize("write, clear, dtype", MAPS[1:4])
 def test_maps_in_generated_code_with_padded_rows(write, clear, dtype, compiler):
     compare_maps(write, clear, dtype, 256)
