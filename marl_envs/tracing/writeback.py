@@ -112,7 +112,8 @@ class WriteBack:
             self._expect(trace, dict(enumerate(olds)))
             self.generator_states(states)
             check()
-        elif threading.active_count() == 1:  # Otherwise a learner may just have changed the weights.
+        elif sum(each.name != "marl_envs heartbeat" for each in threading.enumerate()) == 1:
+            # With another thread, a learner may just have changed the weights.
             raise after.blame("changes {} only when it is not compiled", path)
 
     def finish(self, trace: StepTrace) -> None:

@@ -51,7 +51,7 @@ def heartbeat() -> None:
 def without_timeout() -> Iterator[None]:
     """Keep this worker's `timeout` from expiring during long work other than a step, such as compiling."""
     finished = threading.Event()
-    thread = threading.Thread(target=_beat_until, args=(finished,), daemon=True)
+    thread = threading.Thread(target=_beat_until, args=(finished,), name="marl_envs heartbeat", daemon=True)
     thread.start()
     try:
         yield

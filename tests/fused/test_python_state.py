@@ -5,6 +5,7 @@ import logging
 import math
 import queue
 import random
+import threading
 import types
 from functools import partial
 
@@ -386,6 +387,23 @@ def test_state_that_no_guard_sees_is_caught_at_the_first_reset(monkeypatch, capl
     with caplog.at_level(logging.INFO, "marl_envs.collectors"):
         twins.compare(2)
     assert "gave other results once compiled, in ('next', 'agents', 'reward')" in caplog.text
+
+
+def test_a_write_that_only_the_eager_step_makes_is_caught(monkeypatch):
+    def use(env):
+        if torch.counts_in_this_test:
+            env.count += 1
+        return 0.0
+
+    monkeypatch.setattr(torch, "counts_in_this_test", False, raising=False)
+    # Other tests may have left threads behind.
+    before = set(threading.enumerate()) - {threading.current_thread()}
+    monkeypatch.setattr(threading, "enumerate", lambda real=threading.enumerate: set(real()) - before)
+    twins = Twins(walkers(use, count=lambda: torch.zeros(())), steps=3)
+    twins.compare(1)
+    torch.counts_in_this_test, twins.fused._fused._until_audit = True, 0
+    twins.compare(1)
+    assert twins.fused.env.count == twins.plain.env.count == 3
 
 
 def test_later_audits_come_ever_more_rarely(monkeypatch):
