@@ -14,8 +14,8 @@ from torch import Tensor
 
 from marl_envs.counts import checked_count
 from marl_envs.games.canvas import Canvas
-from marl_envs.games.game import Outputs
-from marl_envs.games.grids import GridGame, Options, pick
+from marl_envs.games.game import Options, Outputs
+from marl_envs.games.grids import GridGame, pick
 from marl_envs.specs import Bounded
 
 STAY, NORTH, SOUTH, WEST, EAST, LOAD = range(6)

@@ -1,8 +1,9 @@
-"""The shape that all the games share: a world of tensors, a way to start it, and a way to observe it."""
+"""What all the games share: checked options, a world of tensors, a way to start it, and a way to observe it."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -13,6 +14,39 @@ from marl_envs.envs import EnvBase
 World = TypeVar("World")
 Outputs = dict[Any, Tensor]
 """Observations, rewards and flags, by full key."""
+
+
+@dataclass
+class Options:
+    """A game's options, under the original's names. `__post_init__` checks them, and stores them in a plain form.
+
+    Those in `settable` may change during a run, and a new value is checked in the same way.
+    """
+
+    settable: ClassVar[tuple[str, ...]] = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            if name not in self.settable:
+                raise ValueError(f"{name} is fixed once the game is built. These can be set: {list(self.settable)}.")
+            changed = replace(self, **{name: value})
+            self._check_change(changed)
+            value = getattr(changed, name)
+        super().__setattr__(name, value)
+
+    def _check_change(self, changed: Any) -> None:
+        """Raise if a game that was built with these options cannot go on with the `changed` ones."""
+
+    def _store(self, **values: Any) -> None:
+        vars(self).update(values)
+
+    def _store_switches(self, *names: str) -> None:
+        self._store(**{name: checked_switch(name, getattr(self, name)) for name in names})
+
+    @classmethod
+    def take(cls, keywords: dict[str, Any]) -> dict[str, Any]:
+        """Remove the keywords that are fields of this class from `keywords`, and return them."""
+        return {field.name: keywords.pop(field.name) for field in fields(cls) if field.name in keywords}
 
 
 class Game(EnvBase, Generic[World]):
@@ -72,3 +106,9 @@ class Game(EnvBase, Generic[World]):
 
     def _identity(self) -> str:
         return self._description
+
+
+def checked_switch(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)

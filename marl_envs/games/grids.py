@@ -1,47 +1,13 @@
-"""What the games on a grid share: options that are checked as they change, one group of agents, and random draws."""
+"""What the games on a grid share: one group of agents, and random draws."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Generic, TypeVar
+from dataclasses import fields
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from marl_envs.games.game import Game, World
+from marl_envs.games.game import Game, Options, World, checked_switch
 from marl_envs.specs import Binary, Categorical, Composite, Spec, Unbounded
-
-
-@dataclass
-class Options:
-    """A game's options, under the original's names. `__post_init__` checks them, and stores them in a plain form.
-
-    Those in `settable` may change during a run, and a new value is checked in the same way.
-    """
-
-    settable: ClassVar[tuple[str, ...]] = ()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):
-            if name not in self.settable:
-                raise ValueError(f"{name} is fixed once the game is built. These can be set: {list(self.settable)}.")
-            changed = replace(self, **{name: value})
-            self._check_change(changed)
-            value = getattr(changed, name)
-        super().__setattr__(name, value)
-
-    def _check_change(self, changed: Any) -> None:
-        """Raise if a game that was built with these options cannot go on with the `changed` ones."""
-
-    def _store(self, **values: Any) -> None:
-        vars(self).update(values)
-
-    def _store_switches(self, *names: str) -> None:
-        self._store(**{name: checked_switch(name, getattr(self, name)) for name in names})
-
-    @classmethod
-    def take(cls, keywords: dict[str, Any]) -> dict[str, Any]:
-        """Remove the keywords that are fields of this class from `keywords`, and return them."""
-        return {field.name: keywords.pop(field.name) for field in fields(cls) if field.name in keywords}
-
 
 Scenario = TypeVar("Scenario", bound=Options)
 
@@ -121,9 +87,3 @@ def pick(allowed: Tensor, draw: Tensor) -> Tensor:
     """
     counted = allowed.cumsum(1, dtype=torch.int32)
     return allowed & (counted == (draw * counted[:, -1:]).int() + 1)
-
-
-def checked_switch(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise ValueError(f"{name} must be True or False, got {value!r}.")
-    return bool(value)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from marl_envs.counts import checked_count
 from marl_envs.games.canvas import Canvas
-from marl_envs.games.game import Outputs
-from marl_envs.games.grids import GridGame, Options, pick
+from marl_envs.games.game import Options, Outputs
+from marl_envs.games.grids import GridGame, pick
 
 STAY, FORWARD, TURN_LEFT, TURN_RIGHT, TOGGLE_LOAD = range(5)
 UP, DOWN, LEFT, RIGHT = range(4)

@@ -11,8 +11,8 @@ import torch
 from tensordict import TensorDictBase
 
 from marl_envs.counts import checked_count
-from marl_envs.games.game import Outputs
-from marl_envs.games.grids import GridGame, Options
+from marl_envs.games.game import Options, Outputs
+from marl_envs.games.grids import GridGame
 from marl_envs.games.overcooked.drawing import draw
 from marl_envs.games.overcooked.kitchen import INTERACT, Kitchen, World
 from marl_envs.games.overcooked.layouts import LAYOUTS, Layout

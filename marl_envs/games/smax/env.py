@@ -11,8 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from marl_envs.counts import checked_count
-from marl_envs.games.game import Game, Outputs
-from marl_envs.games.grids import Options, checked_switch
+from marl_envs.games.game import Game, Options, Outputs, checked_switch
 from marl_envs.games.smax.drawing import draw
 from marl_envs.games.smax.enemy import enemy_actions
 from marl_envs.games.smax.maps import MAPS, make_map
