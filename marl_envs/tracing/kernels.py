@@ -271,7 +271,7 @@ class Linked:
         return results
 
     def bind(self, values: list[Tensor], outputs: Sequence[Tensor]) -> list[Callable[[], None]]:
-        """Return calls that compute `outputs` from `values` in place. All are contiguous, and share no memory."""
+        """Return calls that compute `outputs` from `values` in place. All are as `CpuKernel.bind` needs them."""
         if not all(isinstance(kernel, CpuKernel) for kernel, _ in self._calls):
             return [lambda: cuda.copy_all(outputs, self(values))]
         known = [*values, *self._constants, *itertools.chain(*self._between())]

@@ -58,6 +58,10 @@ class Recurrence(WriteBack):
         changed = [i for i in last if i in self.read and i not in edits]
         self.carried = {source: cell for cell, source in enumerate(changed)}
         """The cell of each source that the step both reads and changes."""
+        starts = {(firsts[i], self.read[i][1:]): cell for i, cell in self.carried.items()}
+        shown = {self.columns[key]: recorder.read(results[key]) for key in kept}
+        self.repeated = {i: starts[form] for i, x in shown.items() if (form := (x, self.row[i][1:])) in starts}
+        """The cell of each part of the row that only repeats what that cell held before the step."""
         self.cells = [graph.stored(last[i], self.read[i]) for i in changed]
         self.cells += [each for each in new if each not in self.cells]
         self.edits: dict[int, list[list[int]]] = swap(edits, Stored, self.cells.index)

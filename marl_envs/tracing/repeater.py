@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.tracing import cuda, internals, kernels
-from marl_envs.tracing.cpu import Bound
+from marl_envs.tracing.cpu import Bound, zeros
 from marl_envs.tracing.cpu.repeat import NativeLoop
 from marl_envs.tracing.graph import Node, Stored
 from marl_envs.tracing.graphs import plain_modes
@@ -26,7 +26,7 @@ class Run(NamedTuple):
 
     steps: int
     rows: dict[Any, Tensor]
-    """`[steps, ...]` for each key, until the next run."""
+    """`[steps, ...]` for each key, until the next `run` or `load`."""
     missed: bool
     """Whether it stopped before a step that the graph cannot take. That step's random numbers are still to be drawn."""
     paused: bool
@@ -44,12 +44,18 @@ class Repeater:
         state, row = (Packing(each.node for each in stored) for stored in (recurrence.cells, recurrence.row))
         most_bytes, most_steps = _MOST_ROWS[self._device.type]
         self.max_steps = max(1, min(max_steps, most_steps, most_bytes // row.size))
+        on_cpu = self._device.type == "cpu"
         self._state, self._next, self._row, self._rows = (
-            torch.zeros(size, dtype=torch.uint8, device=self._device)
-            for size in (state.size, state.size, row.size, (self.max_steps, row.size))
+            zeros(shape, torch.uint8) if on_cpu else torch.zeros(shape, dtype=torch.uint8, device=self._device)
+            for shape in ([state.size], [state.size], [row.size], [self.max_steps, row.size])
         )
         self._cells = state.views(self._state)
-        self._columns = list(map(Stored.plain, recurrence.row, row.views(self._rows)))
+        self._row_views = [row.views(self._rows), row.views(self._rows)]  # for each copy of the state to start from
+        if on_cpu and self.max_steps == 1:  # The step's input outlasts such a run, so the row needs no copy of it.
+            for views, cells in zip(self._row_views, (self._cells, state.views(self._next)), strict=True):
+                for i, cell in recurrence.repeated.items():
+                    views[i] = cells[cell].view(views[i].shape)
+        self._columns = [list(map(Stored.plain, recurrence.row, views)) for views in self._row_views]
         self._outputs = [*state.views(self._next), *row.views(self._row)]
         self._missed, self._pause = row.views(self._row)[:2]
 
@@ -61,14 +67,13 @@ class Repeater:
         self._inputs = [given[node] for node in kernel.inputs]
         self._edited = {source: given[recurrence.read[source].node] for source in recurrence.edits}
         self._cells_after = [list(map(Stored.plain, recurrence.cells, x)) for x in (self._outputs, self._cells)]
-        self.cells = [*self._cells_after[1], *self._edited.values()]
         self._loaded = [stored.plain(given[stored.node]) for stored in recurrence.read.values()]
         self._calls = kernel.bind(self._inputs, self._outputs)
-        self._bound: list[list[Any]] = []
+        self._bound: tuple[list[Any], list[Any]] = [], []
 
         self.load(recurrence.examples)
         self._step: Callable[[], None] = self._compute
-        if self._device.type == "cpu":
+        if on_cpu:
             for source, cell in recurrence.carried.items():
                 node = recurrence.read[source].node
                 given[node] = self._outputs[cell].view(node.shape)
@@ -76,7 +81,6 @@ class Repeater:
                 (self._inputs, self._outputs[: len(self._cells)]),
                 ([given[node] for node in kernel.inputs], self._cells),
             ]
-            self._row_views = row.views(self._rows)
         else:
             self._status = torch.zeros(3, dtype=torch.int64, device=self._device)
             self._step = self._compute_and_advance
@@ -85,6 +89,11 @@ class Repeater:
             self._next.zero_()  # Then only a replay that works can pass the check.
         self.check(draws=False)
         self._native = self._native_loop([drawn[draw.node] for draw in recurrence.draws])
+
+    @property
+    def cells(self) -> list[Tensor]:
+        """The cells after the last step that was taken, and then the edited sources."""
+        return [*self._cells_after[1 - self._turn], *self._edited.values()]
 
     def _native_loop(self, targets: list[Tensor]) -> NativeLoop | None:
         """Return a loop in C++, if the step needs nothing from torch, and that loop draws just what torch draws."""
@@ -120,10 +129,11 @@ class Repeater:
         """Start from `sources`, which are indexed by their numbers."""
         copy = internals.copy_each if self._device.type == "cpu" else cuda.copy_all
         copy(self._loaded, [sources[i] for i in self.recurrence.read])
+        self._turn = 0  # Which copy of the state the next step reads. On a GPU it is always the first.
 
     def run(self, steps: int) -> Run:
         """Take up to `steps` steps, and no more than `max_steps`."""
-        steps = min(steps, self.max_steps)
+        steps, whole = min(steps, self.max_steps), self._columns[self._turn]
         start = self.recurrence.generator_states()
         try:
             on_cpu = self._device.type == "cpu"
@@ -137,43 +147,43 @@ class Repeater:
                 self._draw()
             for draw, cell in self.recurrence.advanced if done else ():
                 draw.advance(self.cells[cell])
-        columns = self._columns if done == self.max_steps else [column[:done] for column in self._columns]
+        columns = whole if done == self.max_steps else [column[:done] for column in whole]
         return Run(done, {key: columns[i] for key, i in self.recurrence.columns.items()}, missed, paused)
 
     def _run_here(self, steps: int, states: list[Tensor]) -> tuple[int, int, bool, bool]:
         """Run on the CPU. Steps take turns to write the two copies of the state, and each writes its own row."""
-        native = self._native
-        for time in range(len(self._bound), steps):
-            inputs, cells = self._turns[time % 2]
-            self._bound.append(self._kernel.bind(inputs, [*cells, *(rows[time] for rows in self._row_views)]))
+        native, turn, bound = self._native, self._turn, self._bound[self._turn]
+        for time in range(len(bound), steps):
+            inputs, cells = self._turns[(turn + time) % 2]
+            bound.append(self._kernel.bind(inputs, [*cells, *(rows[time] for rows in self._row_views[turn])]))
             if native:
-                native.calls.extend(number for call in self._bound[time] for number in call.in_c())
+                native.calls[turn].extend(number for call in bound[time] for number in call.in_c())
         if native:
             native.states = list(map(Tensor.clone, states))
         rows, made, missed, paused = self._rows.numpy(), 0, False, False
         while made < steps and not (missed or paused):
             if native:
-                made = native.run(self._rows, made, made + 1 if self._edited else steps, len(self._calls))
+                made = native.run(self._rows, turn, made, made + 1 if self._edited else steps, len(self._calls))
             else:
-                made, missed = made + 1, not self._step_in_python(made)
+                made, missed = made + 1, not self._step_in_python(bound[made])
             missed = missed or bool(rows[made - 1, 0])
             paused = not missed and bool(rows[made - 1, ALIGNMENT])
+            after = self._cells_after[(turn + made - 1) % 2]
             for source, tensor in () if missed else self._edited.items():
-                self.recurrence.edited(source, tensor, self._cells_after[(made - 1) % 2])
+                self.recurrence.edited(source, tensor, after)
             for draw, cell in () if missed else self.recurrence.advanced:
-                draw.advance(self._cells_after[(made - 1) % 2][cell])
+                draw.advance(after[cell])
         if native:
             if not all(map(torch.equal, states, self.recurrence.generator_states())):
                 self._native = None  # Another thread draws from a generator, and only torch can share it.
             self.recurrence.generator_states(native.states)
-        if (made - missed) % 2:
-            self._state.copy_(self._next)
+        self._turn = (turn + made - missed) % 2
         return made - missed, made, missed, paused
 
-    def _step_in_python(self, time: int) -> bool:
+    def _step_in_python(self, calls: list[Any]) -> bool:
         self._draw()
         try:
-            for call in self._bound[time]:
+            for call in calls:
                 call()
         except (RuntimeError, IndexError):  # The eager step raises the usual error, as for a division by zero.
             return False

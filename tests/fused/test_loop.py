@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import marl_envs as me
+from marl_envs.tracing import repeater
 from marl_envs.tracing.repeater import Repeater
 from tests.fused.parts import Actor, Twins, Walkers, assert_same, collector
 
@@ -58,3 +60,24 @@ def test_a_reset_is_computed_only_on_steps_where_something_ends(envs, compiler):
     assert_same(batch, next(twins.plain))
     twins.assert_fused()
     assert sum(event.name == "aten::kthvalue" and not event.cpu_parent for event in profile.events()) == 4
+
+
+class Wide(Drawing):
+    """Its observation is large enough to be copied into a row in one piece."""
+
+    def __init__(self):
+        super().__init__((19,))
+        self.observation_spec["agents", "observation"] = me.Unbounded((19, 3, 300))
+
+    def observe(self):
+        return {("agents", "observation"): self.place + self.clock[..., None] * torch.arange(300) / 512}
+
+
+@pytest.mark.parametrize("most_steps", [1, 3])
+def test_short_runs_of_wide_rows_follow_on_from_each_other(most_steps, compiler, monkeypatch):
+    monkeypatch.setitem(repeater._MOST_ROWS, "cpu", (2**24, most_steps))
+    twins = Twins(Wide, lambda: Actor(inputs=300), steps=20)
+    twins.compare(3)
+    twins.assert_fused(eager_steps=30)
+    graph = twins.fused._fused._current.graph
+    assert graph.max_steps == most_steps and graph.recurrence.repeated

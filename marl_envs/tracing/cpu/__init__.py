@@ -7,12 +7,14 @@ memory. Here a few envs at a time go through the whole step, policy included, wi
 
 import ctypes
 import functools
+import math
 import os
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
@@ -24,6 +26,7 @@ from marl_envs.tracing.cpu.schedule import schedule
 from marl_envs.tracing.cpu.source import Source
 from marl_envs.tracing.graph import swap
 
+_LINE = 64  # The bytes in a cache line, and in the widest vector.
 _Call = Callable[[int, list[Tensor]], None]  # It takes a pointer to the table of arrays, and the inputs and outputs.
 
 
@@ -38,6 +41,13 @@ def team(threads: int) -> int:
     return threads if threads > 1 and _first_threaded_process() == os.getpid() else 1
 
 
+def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Allocate through NumPy, which asks Linux for huge pages. A tile of envs would touch many small ones."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = torch.from_numpy(np.empty(size + _LINE, np.uint8))
+    return memory.narrow(0, -memory.data_ptr() % _LINE, size).zero_().view(dtype).view(shape)
+
+
 class CpuKernel:
     """A compiled module. Its inputs must be contiguous and shaped like the `examples`, which it does not check."""
 
@@ -49,9 +59,10 @@ class CpuKernel:
         self.torch_operators = {internals.traits(call.op).name for call in source.calls if isinstance(call, Eager)}
         self._library = compiler.load(source.text)
         self._memory = {each: torch.zeros(each.size, dtype=each.dtype, device="cpu") for each in planned.whole}
-        lanes = functools.partial(torch.zeros, dtype=torch.int32, device="cpu")
-        self._memory |= {each: lanes(batch + compiler.LANES, size) for each, size in planned.by_tile.items()}
-        self._scratch = lanes(lowered.threads, source.scratch_size, compiler.LANES)
+        self._memory |= {
+            each: zeros((batch + compiler.LANES, size), torch.int32) for each, size in planned.by_tile.items()
+        }
+        self._scratch = zeros((lowered.threads, source.scratch_size, compiler.LANES), torch.int32)
         self._addresses = array("Q", map(Tensor.data_ptr, self._memory.values()))
         self._new_outputs = internals.allocator([(load.layout.shape, load.dtype) for load in lowered.outputs])
         self._calls = [
@@ -69,7 +80,10 @@ class CpuKernel:
         return outputs
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> "Bound":
-        """Return a function that computes `outputs` from `inputs`, in place. The two must not share memory."""
+        """Return a function that computes `outputs` from `inputs`, in place.
+
+        The two must not share memory, except that an output which only repeats an input may be that very input.
+        """
         tensors = [*inputs, *outputs]
         return Bound(self._calls, self._entry, tensors, array("Q", map(Tensor.data_ptr, tensors)) + self._addresses)
 

@@ -41,6 +41,7 @@ _COMBINED_BY = {"sum": "add", "any": "bitwise_or", "all": "bitwise_and", "amax":
 _MAX_TERMS = 48  # A longer expression is stored.
 _MAX_CHOICES = 16  # Along an axis up to this long, comparing the index with each position is faster than a gather.
 _WORK_FOR_A_THREAD = 2**17  # Fewer vector operations than this do not pay for waking a thread.
+_LARGE_COPY = 2**14  # in elements
 _MAX_SUMMED = 256  # A longer run of additions is done in float64, as rounding errors add up in float32.
 _MAX_PRODUCTS_SUMMED = 8192  # For the same reason, a matrix product with a longer run is left to torch.
 
@@ -79,7 +80,19 @@ class Lowering:
         self.outputs = [allocate(*node.meta["form"]) for node in nodes[-1].args[0]]
         for output, node in zip(self.outputs, nodes[-1].args[0], strict=True):
             unpadded = operator.itemgetter(tuple(map(slice, made[node].layout.shape)))
-            self._write(output.viewed(unpadded), made[node])
+            if source := self._large_copy(output.viewed(unpadded), made[node]):
+                code = f"if ({{0}} != {{1}}) memcpy({{0}}, {{1}}, {output.array.size * output.dtype.itemsize})"
+                self.steps.append(Routine(output, (source,), code))
+            else:
+                self._write(output.viewed(unpadded), made[node])
+
+    def _large_copy(self, output: Load, value: Expression) -> Load | None:
+        """Return the input that `output` repeats, if copying it in one piece is faster than tile by tile."""
+        value = value.operands[0] if isinstance(value, Call) and value.code == "{0}" else value
+        if not isinstance(value, Load) or value.offsets or not any(value.array is x.array for x in self.inputs):
+            return None
+        given, made = ((x.array.size, x.dtype, x.layout.stride(), x.layout.storage_offset()) for x in (value, output))
+        return value if given == made and output.array.size >= _LARGE_COPY and self.threads == 1 else None
 
     def _lower(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         op: Any = node.target

@@ -32,8 +32,8 @@ class NativeLoop:
     """
 
     def __init__(self, draws: Sequence[tuple[int, Tensor, Any]]) -> None:
-        self.calls = array("q")
-        """The `Bound.in_c` of each kernel of each step, in order."""
+        self.calls = array("q"), array("q")
+        """For each copy of the state that a run may start from, the `Bound.in_c` of each kernel of each step."""
         self.states: list[Tensor] = []
         self._count, self._draws = len(draws), array("q")
         for generator, target, uniform in draws:
@@ -52,8 +52,8 @@ class NativeLoop:
         _library().draw_all(*self._drawing())
         return True
 
-    def run(self, rows: Tensor, start: int, stop: int, kernels: int) -> int:
+    def run(self, rows: Tensor, turn: int, start: int, stop: int, kernels: int) -> int:
         """Make the steps that write these `rows`, up to the first that sets a flag. Return the number of the next."""
-        calls, size = self.calls.buffer_info()[0] + _CALL_BYTES * kernels * start, rows.stride(0)
+        calls, size = self.calls[turn].buffer_info()[0] + _CALL_BYTES * kernels * start, rows.stride(0)
         steps = calls, kernels, team(sys.maxsize), stop - start, rows.data_ptr() + start * size, size, ALIGNMENT
         return start + int(_library().repeat(*self._drawing(), *steps))

@@ -4,7 +4,7 @@
 template <class T>
 static void transpose(const T* source, T* target,
                       int64_t envs, int64_t steps, int64_t features, int64_t step, int64_t pitch, int64_t env) {
-    constexpr int N = sizeof(T) == 1 ? 16 : LANES * 4 / sizeof(T);
+    constexpr int N = sizeof(T) == 1 ? 16 : LANES * 4 / sizeof(T), AHEAD = 256 / sizeof(T);
     const int64_t length = steps * features;
     if (envs < N || length < N) {
         for (int64_t e = 0; e < envs; e++)
@@ -24,7 +24,11 @@ static void transpose(const T* source, T* target,
                 if (++feature == features) feature = 0, from += step;
             }
             transpose_block(rows);
-            UNROLLED for (int i = 0; i < N; i++) memcpy(target + (e + i) * env + first, rows + i, sizeof *rows);
+            UNROLLED for (int i = 0; i < N; i++) {
+                T* to = target + (e + i) * env + first;
+                __builtin_prefetch(to + AHEAD, 1);  // The processor does not follow this many rows by itself.
+                memcpy(to, rows + i, sizeof *rows);
+            }
         }
 }
 
