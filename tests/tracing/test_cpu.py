@@ -302,9 +302,11 @@ torch.set_num_threads(1)
 torch.get_num_threads, lowering._WORK_FOR_A_THREAD = lambda: 2, 1  # Only the generated code has threads.
 for _ in range(2):
     check({"sum": lambda x: x.sum(0)}, torch.rand(64, 3))
+    torch.set_num_threads(2)
     if child := os.fork():
         raise SystemExit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     signal.alarm(60)
+    torch.ones(2**20).exp()
 """
 
 

@@ -32,6 +32,8 @@ _Call = Callable[[int, list[Tensor]], None]  # It takes a pointer to the table o
 
 @functools.cache
 def _first_threaded_process() -> int:
+    if hasattr(os, "register_at_fork"):  # torch's own operators use the same threads, and would wait for them too.
+        os.register_at_fork(after_in_child=functools.partial(torch.set_num_threads, 1))
     return os.getpid()
 
 
