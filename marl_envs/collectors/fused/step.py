@@ -78,8 +78,8 @@ class FusedStep:
         self._eager_code: dict[CodeType, dict[str, Any]] = {}
         self._stages = [s for layer in self._layers if isinstance(layer, TransformStepper) for s in layer.stages]
         self._roots: dict[str, Any] = {}
-        self._midway: StateGuard | None = None
-        """The state between the last traced step and its reset."""
+        self._changed_midway: Path | None = None
+        """What the last traced step had changed on the Python side before its reset ran."""
 
     def obstacle(self, policy_device: torch.device | None) -> str | None:
         """Return what rules out tracing, whatever the step does."""
@@ -211,7 +211,7 @@ class FusedStep:
         if any(key[2] == "memory" and key not in seen.actions for key in seen.results if key[0] == "device"):
             return ("the keys of the policy's memory",)
         # A reset may undo what the step has done, as it does to a counter of the episode's steps.
-        return (self._midway and self._midway.difference(seen.before)) or seen.after.difference(seen.before)
+        return self._changed_midway or seen.after.difference(seen.before)
 
     @contextlib.contextmanager
     def _rehearsal(self, known: bool, resets: bool) -> Iterator[None]:
@@ -293,7 +293,7 @@ class FusedStep:
             ended = ended & ~pause
         stepper.raise_pending()
         with unobserved():
-            self._midway, self.support.resetting = start and self.guard(), ended
+            self._changed_midway, self.support.resetting = start and self.guard().difference(start), ended
         if start:
             carry = self._restart(loop, ended, start, LEFT in given)
         else:
