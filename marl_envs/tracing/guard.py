@@ -272,7 +272,7 @@ def _identity(value: Any) -> Any:
 
 
 def _numbers(array: np.ndarray) -> tuple[Any, ...]:
-    return array.shape, array.dtype, array.tobytes()
+    return array.shape, array.dtype, np.ndarray.tobytes(array)  # A masked array's own method may raise.
 
 
 def _hides_state(cls: type) -> bool:

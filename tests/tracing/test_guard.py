@@ -1,6 +1,7 @@
 import types
 from collections import Counter, deque
 
+import numpy as np
 import pytest
 
 from marl_envs.objects.snapshot import Snapshot
@@ -19,3 +20,7 @@ def test_a_snapshot_puts_back_what_a_container_held(kind):
     before.restore()
     assert root.counts == kind({0: 1, 1: 2})
     assert guard.holds()
+
+
+def test_numpys_masked_constant_can_be_watched():
+    assert StateGuard([np.ma.masked], Scope(Engine()), everything=True).holds()
