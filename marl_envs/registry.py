@@ -10,6 +10,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from marl_envs.envs import EnvBase
+from marl_envs.factories import Factory
 from marl_envs.options import parameters, simulator_options
 from marl_envs.runners import ParallelEnv, SerialEnv
 
@@ -30,6 +31,8 @@ def make(
     """Build the env `"<adapter>:<name>"`, with batch `[num_envs]`. Other keywords go to the adapter.
 
     Args:
+        id: or `"file.py:factory"` or `"module:factory"`, for a function or class of your own that builds an env. One
+            that has a `num_envs` argument batches natively.
         num_envs: None gives an unbatched env, or a batch of one from a natively batched simulator.
         num_workers: the number of processes for the copies; 0 keeps them in this one, and None uses every core.
             The data is the same either way.
@@ -56,7 +59,8 @@ def make(
     if natively_batched or num_envs is None or num_workers == 0:
         try:
             if natively_batched:
-                return adapter(name, num_envs=num_envs or 1, seed=seed, **kwargs)
+                size = num_envs or getattr(adapter, "default_num_envs", 1)
+                return adapter(name, num_envs=size, seed=seed, **kwargs)
             if num_envs is None:
                 return adapter(name, seed=seed, **kwargs)
             env = SerialEnv(num_envs, functools.partial(adapter, name, **kwargs))
@@ -113,8 +117,17 @@ def has_torch_backend(id: str) -> bool:
     return str(id).startswith(tuple(_IN_TORCH))
 
 
+def is_natively_batched(id: str, backend: str | None = None) -> bool:
+    """Say whether `make(id, backend=backend)` steps its whole batch as tensors, and so has no use for workers.
+
+    >>> is_natively_batched("rware:tiny-2ag"), is_natively_batched("rware:tiny-2ag", "torch")
+    (False, True)
+    """
+    return getattr(find_adapter(id, backend if has_torch_backend(id) else None)[0], "natively_batched", False)
+
+
 def find_adapter(id: str, backend: str | None = None) -> tuple[Any, str]:
-    """Split an id into its adapter's class, or with `backend="torch"` its game's, and the name within it."""
+    """Split an id into what builds it (an adapter, a torch game or a user's factory) and the name within that."""
     if not isinstance(id, str):
         raise TypeError(f"An id is a string such as 'vmas:navigation', got {type(id).__name__}.")
     if backend not in (None, "python", "torch"):
@@ -128,7 +141,10 @@ def find_adapter(id: str, backend: str | None = None) -> tuple[Any, str]:
         return load_adapter(prefix), name
     near = [f"{other}:{name}" for other in difflib.get_close_matches(prefix, known)] if colon else _ids_like(id, known)
     hint = f"Did you mean {' or '.join(map(repr, near))}? " if near else ""
-    raise ValueError(f"Unknown id {id!r}. {hint}An id is '<adapter>:<name>', and the adapters are {known}.")
+    unknown = f"Unknown id {id!r}. {hint}An id is '<adapter>:<name>' or 'file.py:factory'. The adapters are {known}."
+    if not colon:
+        raise ValueError(unknown)
+    return Factory(id, otherwise=f" {unknown}"), name
 
 
 def _ids_like(name: str, known: list[str]) -> list[str]:

@@ -49,6 +49,29 @@ def test_another_package_can_add_a_simulator(tmp_path, monkeypatch):
     assert me.make("toy:3", num_envs=2).rollout(9).batch_size == (2, 3)
 
 
+@pytest.fixture
+def own_file(tmp_path, monkeypatch):
+    (file := tmp_path / "own_games.py").write_text(
+        "import marl_envs as me\n"
+        "def single(name='simple_spread', **options):\n    return me.make(f'pettingzoo:mpe/{name}', **options)\n"
+        "def batched(num_envs=5):\n    return me.make('pettingzoo:mpe/simple', num_envs, backend='torch')\n"
+    )
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield file
+    sys.modules.pop("own_games", None)
+
+
+@pytest.mark.parametrize(("num_envs", "workers"), [(None, 0), (3, 0), pytest.param(3, 1, marks=pytest.mark.slow)])
+def test_a_factory_in_a_file_is_batched_and_seeded_as_a_registered_game_is(own_file, num_envs, workers):
+    with me.make(f"{own_file}:single", num_envs, workers, seed=1, name="simple_tag", num_good=2) as env:
+        assert_same(env.rollout(4), me.make("pettingzoo:mpe/simple_tag", num_envs, seed=1, num_good=2).rollout(4))
+
+
+def test_a_factory_with_num_envs_batches_natively(own_file):
+    assert [me.is_natively_batched(f"{own_file}:{name}") for name in ("single", "batched")] == [False, True]
+    assert [me.make(f"{own_file}:batched", size).batch_size for size in (None, 2)] == [(5,), (2,)]
+
+
 @pytest.mark.slow
 def test_the_core_imports_no_simulator_or_adapter():
     code = "import sys, marl_envs.collectors; from marl_envs import *; print(*{m.split('.')[0] for m in sys.modules})"

@@ -3,9 +3,9 @@
 import re
 from argparse import Namespace
 
-from marl_envs.cli.loading import load
 from marl_envs.cli.output import Report
 from marl_envs.cli.targets import Target
+from marl_envs.factories import load
 from marl_envs.video import record
 
 

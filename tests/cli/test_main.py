@@ -211,7 +211,7 @@ def test_bench_says_how_many_workers_to_use(run, monkeypatch):
     rates = iter([1000.0, 1900.0, 1950.0])
     monkeypatch.setattr(timing, "usable_cores", lambda: 4)
     monkeypatch.setattr(timing, "steps_a_second", lambda env, seconds: next(rates))
-    monkeypatch.setattr("marl_envs.runners.ParallelEnv", lambda n, factory, workers: factory())
+    monkeypatch.setattr("marl_envs.registry.ParallelEnv", lambda n, factory, workers: factory())
     lines = run("bench my_envs:single")[0].splitlines()
     assert [line.split() for line in lines[2:5]] == [["0", "1,000"], ["2", "1,900"], ["4", "1,950"]]
     assert lines[5:] == ["Use num_workers=2."]

@@ -1,6 +1,8 @@
-"""Imports the callable that `module:name` or `path/to/file.py:name` refers to."""
+"""Imports the callable that `module:name` or `path/to/file.py:name` refers to, and builds envs with it."""
 
+import functools
 import importlib.util
+import inspect
 import operator
 import sys
 import zlib
@@ -9,7 +11,36 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from marl_envs.cli.output import CommandError
+from marl_envs.envs import EnvBase
+from marl_envs.options import parameters
+from marl_envs.runners.copies import built
+
+
+class Factory:
+    """A user's function or class, called as the registry calls an adapter. With a `num_envs`, it batches natively.
+
+    It holds only the reference. A worker loads that for itself, as it may be unable to import the file by name.
+    """
+
+    def __init__(self, reference: str, otherwise: str = "") -> None:
+        self.reference = reference
+        self.natively_batched = "num_envs" in parameters(load(reference, otherwise))
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        declared = parameters(load(self.reference)).values()
+        return inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in declared])
+
+    def __call__(self, name: str, /, seed: int | None = None, **options: Any) -> EnvBase:
+        env = built(functools.partial(load(self.reference), **options))
+        if seed is not None:
+            env.set_seed(seed)
+        return env
+
+    @property
+    def default_num_envs(self) -> int | None:
+        size = parameters(self)["num_envs"]
+        return 1 if size.default is size.empty else size.default
 
 
 def load(reference: str, otherwise: str = "") -> Callable[..., Any]:
@@ -20,10 +51,10 @@ def load(reference: str, otherwise: str = "") -> Callable[..., Any]:
     where, _, name = reference.rpartition(":")
     if where.endswith(".py"):
         if not Path(where).is_file():
-            raise CommandError(f"There is no file {where}.")
+            raise ValueError(f"There is no file {where}.")
         module = _import_file(Path(where).resolve())
     elif not all(part.isidentifier() for part in where.split(".")):
-        raise CommandError(f"{reference!r} is not module:name.{otherwise}")
+        raise ValueError(f"{reference!r} is not module:name.{otherwise}")
     elif "." not in where and Path(f"{where}.py").is_file():
         module = _import_file(Path(f"{where}.py").resolve())
     else:
@@ -33,21 +64,16 @@ def load(reference: str, otherwise: str = "") -> Callable[..., Any]:
         except ModuleNotFoundError as error:
             if not f"{where}.".startswith(f"{error.name}."):  # The module exists, but one of its own imports failed.
                 raise
-            raise CommandError(f"There is no module {where!r}, here or installed.{otherwise}") from None
+            raise ValueError(f"There is no module {where!r}, here or installed.{otherwise}") from None
     try:
         found = operator.attrgetter(name)(module)
     except AttributeError:
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         hint = f" It defines {own}." if own else otherwise
-        raise CommandError(f"{getattr(module, '__file__', None) or where} has no {name!r}.{hint}") from None
+        raise ValueError(f"{getattr(module, '__file__', None) or where} has no {name!r}.{hint}") from None
     if not callable(found):
-        raise CommandError(f"{reference} must be a function or a class, got an instance of {type(found).__name__}.")
+        raise ValueError(f"{reference} must be a function or a class, got an instance of {type(found).__name__}.")
     return found
-
-
-def call(reference: str, /, **options: Any) -> Any:
-    """Load `reference` and call it. A worker does this for itself, as it may be unable to import the file by name."""
-    return load(reference)(**options)
 
 
 def _import_file(file: Path) -> ModuleType:
