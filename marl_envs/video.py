@@ -1,4 +1,4 @@
-"""Records a policy's play to a GIF or an MP4."""
+"""Records a policy's play to a GIF, an MP4 or an array."""
 
 import contextlib
 import io
@@ -32,7 +32,7 @@ _NEEDS = {".gif": ("imageio", "PIL"), ".mp4": ("PIL", "imageio_ffmpeg")}
 def record(
     env: EnvBase,
     policy: Policy | None,
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | None = None,
     *,
     index: int | tuple[int, ...] | None = None,
     episodes: int = 1,
@@ -42,7 +42,7 @@ def record(
     seed: int | None = None,
     policy_device: Device = None,
     statistics: Statistics | Literal[False] | None = None,
-) -> int:
+) -> int | np.ndarray:
     """Play `policy` (None plays at random) in new episodes, and write a GIF or an MP4. Return the number of pictures.
 
     Each episode is shown from its first state to its final one. If recording fails, what was at `path` stays.
@@ -50,7 +50,8 @@ def record(
 
     Args:
         policy: any callable from TensorDict to TensorDict, or a dict with one for each group.
-        path: ends in `.gif` or `.mp4`. Missing folders are made.
+        path: ends in `.gif` or `.mp4`. Missing folders are made. With None, nothing is written, and the pictures
+            themselves are returned, as uint8 `[pictures, H, W, 3]`.
         index: the env of the batch to show; None tiles the first 16.
         episodes: the clip ends once each env that is shown has finished this many, or after `max_steps` steps.
         max_size: larger pictures are scaled down until their longer side has this many pixels; None keeps them.
@@ -63,6 +64,8 @@ def record(
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     me.record(env, None, f"{folder}/random.gif", max_size=64)
     3
+    >>> me.record(env, None, max_size=64).shape
+    (3, 64, 64, 3)
     """
     if not isinstance(env, EnvBase):
         raise TypeError(f"record needs an EnvBase, got {type(env).__name__}. Wrap a simulator in its adapter.")
@@ -71,17 +74,19 @@ def record(
         checked_count(name, value, 1)
     if not 0 < fps < math.inf:
         raise ValueError(f"fps must be above 0, got {fps}.")
-    path = Path(path)
-    kind = path.suffix.lower()
-    if kind not in _NEEDS or path.is_dir():
-        raise ValueError(f"Expected the path of a .gif or .mp4 file, got {str(path)!r}.")
-    _require(_NEEDS[kind])
-    write = _write_gif if kind == ".gif" else _write_mp4
+    if path is not None:
+        path = Path(path)
+        if path.suffix.lower() not in _NEEDS or path.is_dir():
+            raise ValueError(f"Expected the path of a .gif or .mp4 file, got {str(path)!r}.")
+    _require(["PIL"] if path is None else _NEEDS[path.suffix.lower()])
     device = None if policy_device is None else resolve_device(policy_device)
     with evaluating(env, policy, seed, statistics) as stepper:
         env.reset()
         loop = RolloutLoop(stepper, placed(policy, device), policy_device=device)
         pictures = _fitted(_pictures(loop, index, episodes, max_steps), max_size)
+        if path is None:
+            return np.stack([picture.copy() for picture in pictures])  # An env may draw each on the same array.
+        write = _write_gif if path.suffix.lower() == ".gif" else _write_mp4
         first = next(pictures)  # An env that cannot draw fails here, before anything is on disk.
         with _replacing(path) as draft:
             return write(draft, itertools.chain([first], pictures), fps)

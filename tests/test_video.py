@@ -35,6 +35,19 @@ def test_an_episode_runs_from_its_first_state_to_its_final_one(tmp_path):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_without_a_path_the_pictures_are_returned_even_from_one_reused_canvas():
+    class Canvas(Film):
+        canvas = np.zeros((5, 7, 3), np.uint8)
+
+        def _render(self, index):
+            self.canvas[:] = super()._render(index)
+            return self.canvas
+
+    pictures = me.record(Canvas(limit=3), None)
+    assert (pictures.shape, pictures.dtype) == ((4, 5, 7, 3), np.uint8)
+    assert pictures[:, 0, 0, 0].tolist() == [0, 20, 40, 60]
+
+
 @pytest.mark.parametrize("index", [2, -2, (1, 0)])
 def test_the_chosen_env_decides_when_the_clip_ends(tmp_path, index):
     env = Film([2, 2], limit=[[1, 9], [2, 9]])
