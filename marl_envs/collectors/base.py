@@ -112,6 +112,12 @@ class CollectorBase(NotPartOfAPolicy, ABC):
     def __bool__(self) -> bool:
         return True
 
+    def __repr__(self) -> str:
+        names = ("num_workers", "frames_per_batch", "episodes_per_batch", "frames", "total_frames", "policy_version")
+        shown = [f"{name}={value}" for name in names if (value := getattr(self, name, None)) not in (None, -1)]
+        env = [repr(self.env)] if hasattr(self, "env") else []
+        return f"{type(self).__name__}({', '.join(env + shown + ['closed'] * self._closed)})"
+
     def close(self) -> None:
         """End any workers, and close the envs that the collector built. May be called again."""
         self._closed, self._ready = True, None

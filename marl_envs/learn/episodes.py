@@ -54,6 +54,12 @@ class EpisodeStats:
         self._axes: dict[Key, tuple[int, ...]] = {}
         """The axes that each node adds to the root's batch."""
 
+    def __repr__(self) -> str:
+        """Show the mean length and returns of the `recent` episodes."""
+        scores = {key: value for key, value in self._recent.items() if key[0] != "final" and self.count}
+        means = "".join(f", {'/'.join(key)}={value.double().mean():.4g}" for key, value in scores.items())
+        return f"{type(self).__name__}(window={self.window}, count={self.count}{means})"
+
     @property
     def recent(self) -> TensorDict:
         """The latest `window` episodes, or all of the last batch that ended any if those are more. Oldest first."""

@@ -103,6 +103,14 @@ class ValueNorm(nn.Module):
         mean, std = self._moments(values)
         return values * std + mean
 
+    def extra_repr(self) -> str:
+        settings = f"decay={self.decay}, min_std={self.min_std}"
+        if self.count.is_meta:
+            return settings
+        if self.mean.ndim:
+            return f"{settings}, shape={list(self.mean.shape)}, count={self.count:.6g}"
+        return f"{settings}, count={self.count:.6g}, mean={self.mean:.4g}, std={self.var.sqrt():.4g}"
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Cast the statistics to float32 when the module or its parent moves to `mps`, which has no float64."""
         source, target = self.count.device, fn(self.count.new_zeros((), dtype=torch.float32)).device
