@@ -1,29 +1,40 @@
-"""Draw the README's chart from its table of ratios, and its learning curve from `make bench ARGS=learning`."""
+"""Draw the README's clip of the games, and its learning curve from `make bench ARGS=learning`."""
 
 import csv
-import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from PIL import Image, ImageDraw, ImageOps
+
+import marl_envs as me
 
 DOCS = Path(__file__).parent
 CURVES = DOCS.parent / "runs" / "benchmarks"
+GAMES = {
+    "pettingzoo:mpe/simple_tag": "MPE",
+    "lbforaging:10x10-3p-3f": "Level-Based Foraging",
+    "rware:tiny-4ag": "RWARE",
+    "overcooked:cramped_room": "Overcooked",
+    "smax:2s3z": "SMAX",
+}
+STEPS, SIDE = 40, 168
 
 
-def ratios() -> None:
-    rows = re.findall(
-        r"^\| (.+?) \| (.+?) \| \*\*([\d.]+)(?: to [\d.]+)?x\*\* \|$", (DOCS.parent / "README.md").read_text(), re.M
-    )
-    figure = Figure(figsize=(8, 0.5 * len(rows) + 0.8), layout="constrained")
-    axes = figure.add_subplot(xscale="log", xlabel="speed, as a multiple of the peer's (the low end of each range)")
-    labels = [f"{work}\nagainst {peer}".replace("`", "") for work, peer, _ in rows]
-    bars = axes.barh(labels, [float(ratio) for *_, ratio in rows])
-    axes.bar_label(bars, [f"{ratio}x" for *_, ratio in rows], padding=3)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_xlim(0.3, 2 * max(float(ratio) for *_, ratio in rows))
-    axes.tick_params(axis="y", labelsize=8)
-    axes.invert_yaxis()
-    figure.savefig(DOCS / "images" / "speed.png", dpi=100)
+def games() -> None:
+    """Film random play in a torch game of each family, side by side."""
+    clips = []
+    for name in GAMES:
+        env = me.make(name, seed=0, **({} if name.startswith("smax") else {"backend": "torch"}))
+        clips.append(me.record(env, None, episodes=STEPS, max_steps=STEPS, seed=0)[:STEPS])
+    pictures = []
+    for step in range(STEPS):
+        picture = Image.new("RGB", (SIDE * len(GAMES), SIDE + 20), "white")
+        for column, (title, clip) in enumerate(zip(GAMES.values(), clips, strict=True)):
+            tile = ImageOps.pad(Image.fromarray(clip[step]), (SIDE - 8, SIDE - 8), color="white")
+            picture.paste(tile, (column * SIDE + 4, 4))
+            ImageDraw.Draw(picture).text(((column + 0.5) * SIDE, SIDE + 8), title, "black", anchor="mm", font_size=13)
+        pictures.append(picture)
+    pictures[0].save(DOCS / "images" / "games.gif", save_all=True, append_images=pictures[1:], duration=150, loop=0)
 
 
 def learning() -> None:
@@ -41,5 +52,5 @@ def learning() -> None:
 
 
 if __name__ == "__main__":
-    ratios()
+    games()
     learning()
