@@ -2,9 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,8 +12,8 @@ from torch import Tensor
 
 from marl_envs.counts import checked_count
 from marl_envs.games.canvas import Canvas
-from marl_envs.games.game import Options, Outputs
-from marl_envs.games.grids import GridGame, pick
+from marl_envs.games.draws import distinct, pick
+from marl_envs.games.game import Game, Options, Outputs, checked_number
 from marl_envs.specs import Bounded
 
 STAY, NORTH, SOUTH, WEST, EAST, LOAD = range(6)
@@ -24,7 +22,7 @@ ABSENT = (-1, -1, 0)
 
 _NAME = re.compile(
     r"(?:foraging-)?(?:(?P<sight>\d+)s-)?(?P<rows>\d+)x(?P<columns>\d+)-(?P<players>\d+)p-(?P<foods>\d+)f"
-    r"(?:-(?P<late_sight>\d+)s)?(?P<coop>-coop|-c)?(?P<penalty>-pen)?(?:-v3)?",
+    r"(?:-(?P<late_sight>\d+)s)?(?P<coop>-coop|-c)?(?P<penalty>-pen)?(?:-v(?P<version>[0-3]))?",
     re.IGNORECASE,
 )
 
@@ -54,16 +52,14 @@ class Rules(Options):
     )
 
     def __post_init__(self) -> None:
-        if not isinstance(self.field_size, tuple | list) or len(self.field_size) != 2:
+        if np.shape(self.field_size) != (2,):
             raise ValueError(f"field_size must be the rows and the columns, got {self.field_size!r}.")
         self._store(field_size=tuple(checked_count("Each side of field_size", side, 3) for side in self.field_size))
         for name, least in {"players": 1, "max_num_food": 1, "sight": 0, "max_episode_steps": 1}.items():
             self._store(**{name: checked_count(name, getattr(self, name), least)})
         if self.players >= math.prod(self.field_size):
             raise ValueError(f"A field of {self.field_size} has no room for {self.players} players and a food.")
-        if not isinstance(self.penalty, Real) or not math.isfinite(self.penalty):
-            raise ValueError(f"penalty must be a finite number, got {self.penalty!r}.")
-        self._store(penalty=float(self.penalty))
+        self._store(penalty=checked_number("penalty", self.penalty))
         self._store_switches("force_coop", "normalize_reward", "observe_agent_levels")
         self._check_levels()
         self._store(highest=self.highest_levels())
@@ -110,12 +106,12 @@ class Field:
     steps: Tensor  # [B, 1]
 
 
-class Foraging(GridGame[Field, Rules]):
+class Foraging(Game[Field, Rules]):
     """A batch of Level-Based Foraging, by the rules of lbforaging 2.0.0.
 
     Args:
         name: such as `"8x8-2p-2f-coop"`, `"2s-10x10-3p-3f"` or `"Foraging-15x15-3p-5f-v3"`.
-        options: the fields of `Rules`, which replace what the name says, and the keywords of `GridGame`.
+        options: the fields of `Rules`, which replace what the name says, and the keywords of `Game`.
 
     >>> Foraging("15x15-3p-5f", num_envs=8, food_levels="1.x").reset()["agents", "observation"].shape
     torch.Size([8, 3, 24])
@@ -147,11 +143,9 @@ class Foraging(GridGame[Field, Rules]):
 
     # Starting.
 
-    def _start(self, **options: Any) -> Field:
-        if options:
-            raise TypeError(f"Level-Based Foraging takes no reset options, got {min(options)!r}.")
+    def _start(self) -> Field:
         rules, columns = self.scenario, self.scenario.field_size[1]
-        cells = self._distinct(rules.players, among=math.prod(rules.field_size))
+        cells = distinct(self._uniform(rules.players), among=math.prod(rules.field_size))
         places = torch.stack([cells // columns, cells % columns], -1).float()
         low, high = self._dealt(rules.min_player_level, rules.max_player_level)
         levels = self._levels_between(low, high, rules.players)
@@ -167,7 +161,7 @@ class Foraging(GridGame[Field, Rules]):
         """Deal out lists of bounds in one random order, each as `[B, count]`, or as a number if none of them varies."""
         if all(len(set(each)) == 1 for each in bounds):
             return [each[0] for each in bounds]
-        order = self._distinct(len(bounds[0]), among=len(bounds[0]))
+        order = distinct(self._uniform(len(bounds[0])), among=len(bounds[0]))
         return [sum((order == index).float() * bound for index, bound in enumerate(each)) for each in bounds]
 
     def _levels_between(self, low: Any, high: Any, count: int) -> Tensor:
@@ -311,6 +305,8 @@ def _read_name(name: str) -> dict[str, Any]:
             f"Unknown Level-Based Foraging task {name!r}. A name is like '8x8-2p-2f', '2s-10x10-3p-3f-coop' or "
             "'Foraging-15x15-3p-5f-pen-v3'."
         )
+    if parts["version"] not in (None, "3"):
+        raise ValueError(f"{name!r} is a task of lbforaging 1.x. Leave out its version, and pass food_levels='1.x'.")
     size = int(parts["rows"]), int(parts["columns"])
     return {
         "field_size": size,
@@ -323,7 +319,7 @@ def _read_name(name: str) -> dict[str, Any]:
 
 
 def _one_for_each(name: str, levels: Any, count: int) -> tuple[int, ...]:
-    each = list(levels) if isinstance(levels, Iterable) else [levels] * count
+    each = list(levels) if np.ndim(levels) else [levels] * count
     if len(each) != count:
         raise ValueError(f"{name} must be one level, or a list of {count}, got {levels!r}.")
     return tuple(checked_count(name, level, 1) for level in each)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from marl_envs.counts import checked_count
 from marl_envs.games.canvas import Canvas
-from marl_envs.games.game import Options, Outputs
-from marl_envs.games.grids import GridGame, pick
+from marl_envs.games.draws import distinct, pick
+from marl_envs.games.game import Game, Options, Outputs
 
 STAY, FORWARD, TURN_LEFT, TURN_RIGHT, TOGGLE_LOAD = range(5)
 UP, DOWN, LEFT, RIGHT = range(4)
@@ -99,12 +99,12 @@ class Floor:
     idle_steps: Tensor  # [B, 1]: the steps since the last delivery.
 
 
-class Warehouse(GridGame[Floor, Rules]):
+class Warehouse(Game[Floor, Rules]):
     """A batch of RWARE, by the rules of rware 2.0.0.
 
     Args:
         name: such as `"tiny-4ag"`, `"small-4ag-hard"` or `"rware-medium-6ag-easy-v2"`.
-        options: the fields of `Rules`, which replace what the name says, and the keywords of `GridGame`.
+        options: the fields of `Rules`, which replace what the name says, and the keywords of `Game`.
 
     >>> Warehouse("tiny-4ag", num_envs=8).reset()["agents", "observation"].shape
     torch.Size([8, 4, 71])
@@ -130,14 +130,12 @@ class Warehouse(GridGame[Floor, Rules]):
         self._first_of_pair_wins = self._constant(_order_in_sets(*floor.shape), torch.bool)
         self._set_up(rules.n_agents, actions=5)
 
-    def _start(self, **options: Any) -> Floor:
-        if options:
-            raise TypeError(f"RWARE takes no reset options, got {min(options)!r}.")
+    def _start(self) -> Floor:
         rules = self.scenario
-        cell = self._distinct(rules.n_agents, among=len(self._highway))
+        cell = distinct(self._uniform(rules.n_agents), among=len(self._highway))
         shelves = (~self._highway).int().expand(*self.batch_size, -1)
         if rules.request_queue_size:
-            requests = self._homes[self._distinct(rules.request_queue_size, among=len(self._homes))]
+            requests = self._homes[distinct(self._uniform(rules.request_queue_size), among=len(self._homes))]
             shelves = shelves.scatter(1, requests, REQUESTED)
         return Floor(
             cell=cell,

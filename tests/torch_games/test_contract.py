@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 
 import marl_envs as me
 from marl_envs.collectors.fused import FusedRollout
@@ -68,6 +69,30 @@ def test_a_state_from_other_options_is_refused(id):
 
 def test_the_state_can_be_left_out(id):
     assert "state" in make(id).reset() and "state" not in make(id, state=False).reset()
+
+
+def test_state_may_be_none_as_for_the_original(id):
+    assert "state" in make(id, state=None).reset()
+
+
+def test_a_masked_reset_leaves_the_other_envs_alone(id):
+    env = make(id)
+    before = env.rollout(2)["next", "state"][:, -1]
+    after = env.reset(TensorDict(_reset=torch.tensor([[False], [True], [False]]), batch_size=[3]))["state"]
+    assert torch.equal(after[::2], before[::2]) and env.world.steps[:, 0].tolist() == [2, 0, 2]
+
+
+def test_torchs_default_dtype_changes_nothing(id):
+    expected = play(make(id))
+    torch.set_default_dtype(torch.float64)
+    try:
+        env = make(id)
+        env.reset()
+        for step in expected.unbind(1):
+            played, _ = env.step_and_maybe_reset(step.select(*env.action_spec.keys(True, True)))
+            assert_same(played["next"], step["next"], tolerance=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_an_unknown_option_is_refused_by_name(id):

@@ -18,7 +18,7 @@ CASES = [
     ("5x5-9p-2f", {"max_food_level": 2, "normalize_reward": False, "penalty": 0.5}),
     ("4x9-6p-3f-1s", {"observe_agent_levels": False, "state": False, "max_player_level": [1, 2, 3, 4, 5, 6]}),
     ("3x3-4p-1f", {"food_levels": "1.x"}),
-    ("6x5-1p-4f", {"sight": 0}),
+    ("6x5-1p-4f", {"sight": 0, "field_size": np.array([5, 6])}),
     ("6x6-7p-4f", {"sight": 4}),
 ]
 
@@ -182,6 +182,12 @@ def test_the_foods_of_version_1_are_a_level_lighter(backend, name, food_levels, 
 
 
 @pytest.mark.parametrize("backend", ["python", "torch"])
+def test_an_id_from_the_papers_leads_to_their_foods(backend):
+    with pytest.raises(ValueError, match="pass food_levels='1.x'"):
+        me.make("lbforaging:Foraging-15x15-3p-5f-v2", backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["python", "torch"])
 @pytest.mark.parametrize("options", [{"food_levels": 1}, {"food_levels": "1.x", "max_food_level": 2}], ids=str)
 def test_bad_food_levels_are_refused(backend, options):
     with pytest.raises(ValueError, match="food_levels"):
@@ -192,7 +198,7 @@ def test_bad_food_levels_are_refused(backend, options):
     ("name", "options", "error", "words"),
     [
         ("8x8-2p", {}, ValueError, "Unknown Level-Based Foraging task '8x8-2p'"),
-        ("8x8-2p-2f-v2", {}, ValueError, "Unknown Level-Based Foraging task"),
+        ("8x8-2p-2f-v4", {}, ValueError, "Unknown Level-Based Foraging task"),
         ("2x8-2p-2f", {}, ValueError, "field_size must be an integer of at least 3"),
         ("3x3-9p-1f", {}, ValueError, "no room for 9 players"),
         ("8x8-2p-0f", {}, ValueError, "max_num_food"),
@@ -210,13 +216,3 @@ def test_bad_food_levels_are_refused(backend, options):
 def test_bad_options_are_refused(name, options, error, words):
     with pytest.raises(error, match=words):
         make(name, **options).reset()
-
-
-def test_torchs_default_dtype_changes_nothing():
-    expected = make("2s-8x8-2p-2f", max_player_level=[2, 3]).reset()["state"]
-    torch.set_default_dtype(torch.float64)
-    try:
-        env = make("2s-8x8-2p-2f", max_player_level=[2, 3])
-        assert torch.equal(env.rollout(2)["state"][:, 0], expected)
-    finally:
-        torch.set_default_dtype(torch.float32)

@@ -150,7 +150,7 @@ def test_attributes_are_set_as_on_the_original(compile, monkeypatch):
 
 def test_set_attr_refuses_a_new_size_or_a_bad_value():
     collector = me.Collector(make("simple_spread"), None, frames_per_batch=3)
-    for name, value in [("N", 4), ("local_ratio", 2)]:
+    for name, value in [("N", 4), ("radius", 0.5), ("continuous_actions", True), ("local_ratio", 2), ("max_cycles", 0)]:
         with pytest.raises(ValueError, match=name):
             collector.set_attr(name, value)
     assert vars(collector.env.scenario) == vars(make("simple_spread").scenario)
@@ -182,6 +182,24 @@ def test_agents_in_one_place_do_not_push_each_other():
     env.world.position = torch.zeros_like(env.world.position)
     env.step(td.set(("agents", "action"), torch.zeros(3, 3, dtype=torch.int64)))
     assert not env.world.velocity.any()
+
+
+def test_unchecked_actions_are_clipped_as_in_the_original():
+    options = {"continuous_actions": True, "run_type_checks": False}
+    collector = me.Collector(
+        make("simple_reference", **options),
+        lambda td: td.set(("agents", "action"), torch.linspace(-1, 2, 90).view(3, 2, 15)),
+        frames_per_batch=3,
+    )
+    next(collector)
+    compare(collector, original("simple_reference", **options))
+
+
+def test_the_world_keeps_no_graph_of_gradients():
+    """It would grow from one episode to the next, and a second `backward` would fail."""
+    env = make("simple_reference", continuous_actions=True)
+    env.step(env.reset().set(("agents", "action"), torch.rand(3, 2, 15, requires_grad=True)))
+    assert not any(value.requires_grad for value in vars(env.world).values())
 
 
 def test_a_silent_guess_costs_nothing():

@@ -64,6 +64,8 @@ class LbforagingEnv(SuiteEnv):
         name = f"Foraging{f'-{sight}s' if sight else ''}-{rows}x{columns}-{players}p-{foods}f"
         name += "-coop" * bool(parts["coop"]) + "-pen" * bool(parts["penalty"]) + f"-v{template.version}"
         if parts["version"] and int(parts["version"]) != template.version:
+            if int(parts["version"]) < 3:
+                raise ValueError(f"{task!r} is a task of lbforaging 1.x. Name {name!r}, and pass food_levels='1.x'.")
             raise unknown_name("version of a Level-Based Foraging task,", task, [name])
         keywords = template.kwargs | {
             "field_size": (rows, columns),

@@ -2,45 +2,44 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
-from numbers import Real
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from marl_envs.counts import checked_count
+from marl_envs.games.game import Options, checked_number
 from marl_envs.games.mpe.world import Bodies, Team, World, length, offsets, others
 
 RED, DARK_RED, GREEN, BLUE, GREY = (226, 92, 84), (150, 44, 48), (62, 168, 110), (72, 120, 214), (92, 98, 112)
 GOLD, PALE_GREEN = (236, 176, 52), (176, 220, 170)
 
 
-def checked_option(name: str, value: Any, kind: Any) -> Any:
-    """Return `value` as a `kind`: a bool is a switch, an int is a count, and a float is a proportion."""
-    if kind is int:
-        return checked_count(name, value, 0 if name in ("num_obstacles", "num_forests") else 1)
-    if kind is bool and value not in (True, False):
-        raise ValueError(f"{name} must be True or False, got {value!r}.")
-    if kind is float and not (isinstance(value, Real) and 0 <= float(value) <= 1):
-        raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}.")
-    return kind(value)
-
-
 @dataclass
-class Scenario(ABC):
+class Scenario(Options, ABC):
     """The rules of one game."""
 
+    max_cycles: int = 25
+    continuous_actions: bool = False
+    """Whether an action is a weight in [0, 1] for each move and then each word, or the one number `move + 5 * word`."""
+
+    settable = ("max_cycles", "local_ratio", "terminate_on_success")
     version: ClassVar[int] = 3  # that of the original, which an id may name
     words: ClassVar[int] = 0  # the size of a message
     goals: ClassVar[int] = 0  # how many landmarks are drawn at the start of an episode, with replacement
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Check an option, whether the constructor or `set_attr` sets it."""
-        if kind := {field.name: field.type for field in fields(self)}.get(name):
-            value = checked_option(name, value, kind)
-        if (name == "N" or name.startswith("num_")) and vars(self).get(name, value) != value:
-            raise ValueError(f"{name} fixes the shapes of the specs, so it cannot change. Make a new env.")
-        super().__setattr__(name, value)
+    def __post_init__(self) -> None:
+        """A bool is a switch, an int is a count, and a float is a proportion."""
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if field.type is bool:
+                self._store_switches(name)
+            elif field.type is int:
+                self._store(**{name: checked_count(name, value, 0 if name in ("num_obstacles", "num_forests") else 1)})
+            elif 0 <= checked_number(name, value) <= 1:
+                self._store(**{name: float(value)})
+            else:
+                raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}.")
 
     @abstractmethod
     def teams(self) -> list[Team]:
@@ -178,7 +177,9 @@ class Push(Scenario):
     def observe(self, world: World) -> list[Tensor]:
         velocity, landmarks, other = world.velocity, world.landmarks_seen(), world.to_others()
         # The agent sees colours: the landmarks are green and blue, and it is tinted like its goal.
-        green_and_blue = 0.1 + 0.8 * torch.eye(3, device=velocity.device)[1:].expand(len(velocity), 1, 2, 3)
+        green_and_blue = 0.1 + 0.8 * one_hot(torch.arange(1, 3, device=velocity.device), 3).expand(
+            len(velocity), 1, 2, 3
+        )
         tint = 0.25 + 0.5 * one_hot(world.goals + 1, 3)
         to_goal = world.goal_places() - world.position[:, 1:]
         return [

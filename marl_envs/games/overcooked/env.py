@@ -1,9 +1,7 @@
 """The env that plays a kitchen: its options, specs, rewards and time limit."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,8 +9,7 @@ import torch
 from tensordict import TensorDictBase
 
 from marl_envs.counts import checked_count
-from marl_envs.games.game import Options, Outputs
-from marl_envs.games.grids import GridGame
+from marl_envs.games.game import Game, Options, Outputs, checked_number
 from marl_envs.games.overcooked.drawing import draw
 from marl_envs.games.overcooked.kitchen import INTERACT, Kitchen, World
 from marl_envs.games.overcooked.layouts import LAYOUTS, Layout
@@ -42,20 +39,20 @@ class Rules(Options):
         self._store(
             grid="\n".join(Layout(self.grid).rows),
             horizon=checked_count("horizon", self.horizon, 1),
-            shaping_weight=_checked_number("shaping_weight", self.shaping_weight),
+            shaping_weight=checked_number("shaping_weight", self.shaping_weight),
             rew_shaping_params=_checked_shaping(self.rew_shaping_params or {}),
-            delivery_reward=_checked_number("delivery_reward", price),
+            delivery_reward=checked_number("delivery_reward", price),
             cook_time=checked_count("cook_time", time, 0),
         )
 
 
-class Overcooked(GridGame[World, Rules]):
+class Overcooked(Game[World, Rules]):
     """A batch of one kitchen, in which the only order is a soup of three onions.
 
     Args:
         name: one of the five classic layouts, such as `"cramped_room"`.
         grid: a floor plan of your own, as text, in place of that layout's.
-        options: the other fields of `Rules`, and the keywords of `GridGame`.
+        options: the other fields of `Rules`, and the keywords of `Game`.
 
     >>> Overcooked("cramped_room", num_envs=8).reset()["agents", "observation"].shape
     torch.Size([8, 2, 5, 4, 26])
@@ -76,9 +73,7 @@ class Overcooked(GridGame[World, Rules]):
         self._set_up(agents=2, actions=INTERACT + 1)
         self.reward_spec = Composite({"reward": Unbounded((*self.batch_size, 1))}, shape=self.batch_size)  # the team's
 
-    def _start(self, **options: Any) -> World:
-        if options:
-            raise TypeError(f"Overcooked takes no reset options, got {min(options)!r}.")
+    def _start(self) -> World:
         return self._kitchen.start(self.batch_size[0])
 
     def _observe(self) -> Outputs:
@@ -114,13 +109,7 @@ class Overcooked(GridGame[World, Rules]):
         return draw(self._layout, self.world, index, self._kitchen.cook_time)
 
 
-def _checked_number(name: str, value: Any) -> float:
-    if not isinstance(value, Real) or not math.isfinite(value):
-        raise ValueError(f"{name} must be a finite number, got {value!r}.")
-    return float(value)
-
-
 def _checked_shaping(given: Mapping[str, float]) -> dict[str, float]:
     if not isinstance(given, Mapping) or given.keys() - _SHAPING.keys():
         raise ValueError(f"rew_shaping_params must be a dict with any of the keys {list(_SHAPING)}, got {given!r}.")
-    return _SHAPING | {key: _checked_number(key, amount) for key, amount in given.items()}
+    return _SHAPING | {key: checked_number(key, amount) for key, amount in given.items()}

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from marl_envs.games.draws import pick
 from marl_envs.games.smax.world import ATTACK, Stats, World, offsets
 
 
@@ -19,7 +20,7 @@ def enemy_actions(world: World, stats: Stats[Tensor], chase: Tensor, aim: Tensor
     x, y, distance = offsets(position, world.position[:, :allies].flip(1))  # [B, E, A], in the order of the attacks
     visible = (distance < stats.sight[:, allies:, None]) & (world.health[:, None, :allies].flip(2) > 0)
 
-    chased, sees_any, to_goal = _one_of(visible, chase), visible.any(2), world.goal - position
+    chased, sees_any, to_goal = pick(visible, chase[..., None]), visible.any(2), world.goal - position
     east = torch.where(sees_any, (x * chased).sum(2), to_goal[..., 0])
     north = torch.where(sees_any, (y * chased).sum(2), to_goal[..., 1])
     move = torch.stack([north, east, -north, -east], -1).argmax(-1)
@@ -27,14 +28,8 @@ def enemy_actions(world: World, stats: Stats[Tensor], chase: Tensor, aim: Tensor
         return move
 
     in_range = visible & (distance < stats.range[:, allies:, None])
-    preference = distance if aim is None else (~_one_of(in_range, aim)).float()
+    preference = distance if aim is None else (~pick(in_range, aim[..., None])).float()
     # An enemy keeps to its last target for as long as that stays in range.
     is_last = world.action[:, allies:, None] == ATTACK + torch.arange(allies, device=distance.device)
     target = torch.where(in_range, torch.where(is_last, -1, preference), torch.inf).argmin(2)
     return torch.where(in_range.any(2), ATTACK + target, move)
-
-
-def _one_of(allowed: Tensor, uniform: Tensor) -> Tensor:
-    """Keep one of the True entries in each row of `allowed`, each with the same chance."""
-    rank = allowed.cumsum(-1, dtype=torch.int32)
-    return allowed & (rank == (uniform[..., None] * rank[..., -1:]).int() + 1)

@@ -1,8 +1,6 @@
 """The env that plays a battle: its options, specs, observations, rewards and ends."""
 
-import math
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,12 +9,12 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from marl_envs.counts import checked_count
-from marl_envs.games.game import Game, Options, Outputs, checked_switch
+from marl_envs.games.game import Game, Options, Outputs, checked_number
 from marl_envs.games.smax.drawing import draw
 from marl_envs.games.smax.enemy import enemy_actions
 from marl_envs.games.smax.maps import MAPS, make_map
 from marl_envs.games.smax.world import ATTACK, KINDS, STOP, TICK, Stats, World, fight, heading, offsets, pushed_apart
-from marl_envs.specs import Binary, Categorical, Composite, Spec, Unbounded
+from marl_envs.specs import Binary, Composite, Unbounded
 
 
 @dataclass
@@ -46,22 +44,17 @@ class Rules(Options):
     def __post_init__(self) -> None:
         for name in ("max_steps", "map_width", "map_height"):
             self._store(**{name: checked_count(name, getattr(self, name), 1)})
-        if not isinstance(self.won_battle_bonus, Real) or not math.isfinite(self.won_battle_bonus):
-            raise ValueError(f"won_battle_bonus must be a finite number, got {self.won_battle_bonus!r}.")
         if self.attack_mode not in ("closest", "random"):
             raise ValueError(f"attack_mode must be 'closest' or 'random', got {self.attack_mode!r}.")
-        self._store(won_battle_bonus=float(self.won_battle_bonus))
+        self._store(won_battle_bonus=checked_number("won_battle_bonus", self.won_battle_bonus))
         self._store_switches("walls_cause_death", "see_enemy_actions", "enemy_shoots")
 
 
-class Smax(Game[World]):
+class Smax(Game[World, Rules]):
     """A batch of battles on one of JaxMARL's maps. The agents are the allies, and a script plays the enemies.
 
     Args:
         name: such as `"2s3z"` or `"smacv2_5_units"`. `available()` lists the maps.
-        state: False leaves out the root's `state`.
-        use_action_mask: False leaves out `action_mask`.
-        render_mode: None or `"rgb_array"`. The game can draw itself either way.
         backend: can only be `"torch"`, as SMAX has no Python original.
         options: the fields of `Rules`, and the keywords of `Game`.
 
@@ -70,71 +63,40 @@ class Smax(Game[World]):
     """
 
     def __init__(
-        self,
-        name: str,
-        num_envs: int = 1,
-        seed: int | None = None,
-        *,
-        state: bool = True,
-        use_action_mask: bool = True,
-        render_mode: str | None = None,
-        backend: str = "torch",
-        **options: Any,
+        self, name: str, num_envs: int = 1, seed: int | None = None, *, backend: str = "torch", **options: Any
     ) -> None:
-        if render_mode not in (None, "rgb_array"):
-            raise ValueError(f"render_mode must be None or 'rgb_array' in a torch game, got {render_mode!r}.")
         if backend != "torch":
             raise ValueError(f"backend must be 'torch', as SMAX has no Python original, got {backend!r}.")
-        self.scenario = rules = Rules(**Rules.take(options))  # `set_attr` looks for a name there.
-        self._has_state = checked_switch("state", state)
-        self._has_mask = checked_switch("use_action_mask", use_action_mask)
-        shown = {"state": self._has_state, "use_action_mask": self._has_mask}
-        super().__init__(f"smax/{name}", vars(rules) | shown, num_envs, seed, **options)
+        rules = Rules(**Rules.take(options))
+        super().__init__(f"smax/{name}", rules, num_envs, seed, **options)
 
-        self._size = torch.tensor([rules.map_width, rules.map_height], dtype=torch.float32, device=self.device)
+        self._size = self._constant([rules.map_width, rules.map_height])
         self._map = make_map(name, self._size)
-        self._table = torch.tensor(list(KINDS.values()), device=self.device)
+        self._table = self._constant(list(KINDS.values()))
         allies, units = self._map.allies, range(self._map.allies + self._map.enemies)
-        self._is_enemy = torch.tensor([unit >= allies for unit in units], device=self.device)
-        self._others = torch.tensor([[unit for unit in units if unit != ally] for ally in range(allies)]).to(
-            self.device
-        )
-        self.world = self._drawn_world(torch.Generator(self.device))  # for the shapes; it leaves the seed unused
-        self._set_specs()
+        self._is_enemy = self._constant([unit >= allies for unit in units], torch.bool)
+        self._others = self._constant([[*units[:ally], *units[ally + 1 :]] for ally in range(allies)], torch.int64)
+        self._set_up(allies, actions=ATTACK + self._map.enemies)
+
+        # As in SMAC, the team has one reward, and each unit ends by itself.
+        envs, agents = self.batch_size, (*self.batch_size, allies)
+        flags = Composite({flag: Binary((*agents, 1)) for flag in ("terminated", "truncated")}, shape=agents)
+        self.observation_spec["info", "battle_won"] = Unbounded(envs, dtype=torch.bool)
+        self.reward_spec = Composite({"reward": Unbounded((*envs, 1))}, shape=envs)
+        self.done_spec = Composite({"agents": flags}, shape=envs)
 
     @staticmethod
     def available() -> list[str]:
         """Return the names of the maps."""
         return list(MAPS)
 
-    def _set_specs(self) -> None:
-        envs, agents = self.batch_size, (*self.batch_size, self._map.allies)
-        self.group_map = {"agents": [f"agent_{i}" for i in range(self._map.allies)]}
-
-        def with_group(leaves: dict[Any, Spec]) -> Composite:
-            return Composite({"agents": Composite(shape=agents)}, shape=envs).update(leaves)
-
-        seen: dict[Any, Spec] = {
-            key: Binary(x.shape) if key[-1] in ("mask", "action_mask") else Unbounded(x.shape, dtype=x.dtype)
-            for key, x in self._observe().items()
-        }
-        self.observation_spec = with_group(seen)
-        self.action_spec = with_group({("agents", "action"): Categorical(ATTACK + self._map.enemies, agents)})
-        self.reward_spec = Composite({"reward": Unbounded((*envs, 1))}, shape=envs)
-        self.done_spec = with_group({("agents", flag): Binary((*agents, 1)) for flag in ("terminated", "truncated")})
-
     def _stats(self, kind: Tensor) -> Stats[Tensor]:
         return Stats(*(column[kind] for column in self._table.unbind(1)))
 
     # Playing.
 
-    def _start(self, **options: Any) -> World:
-        if options:
-            raise TypeError(f"SMAX takes no reset options, got {min(options)!r}.")
-        return self._drawn_world(self.rng)
-
-    def _drawn_world(self, rng: torch.Generator) -> World:
-        kind, position = self._map.draw(self.batch_size[0], rng)
+    def _start(self) -> World:
+        kind, position = self._map.draw(self.batch_size[0], self.rng)
         stats = self._stats(kind)
         position = pushed_apart(position, stats.radius, stats.health > 0)
         return World(
@@ -149,13 +111,8 @@ class Smax(Game[World]):
 
     def _draws(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return a step's uniform draws: for each unit's reload, and for whom each enemy chases and aims at."""
-        envs, units = self.world.kind.shape
-
-        def uniform(count: int) -> Tensor:
-            return torch.rand(envs, count, generator=self.rng, device=self.device)
-
-        enemies = self._map.enemies
-        return uniform(units), uniform(enemies), uniform(enemies) if self.scenario.attack_mode == "random" else None
+        delay, chase = self._uniform(len(self._is_enemy)), self._uniform(self._map.enemies)
+        return delay, chase, self._uniform(self._map.enemies) if self.scenario.attack_mode == "random" else None
 
     def _step(self, tensordict: TensorDictBase) -> Outputs:
         world, allies, stats = self.world, self._map.allies, self._stats(self.world.kind)

@@ -71,7 +71,7 @@ def _army(name: str) -> list[int]:
 
 
 def _uniform(rng: torch.Generator, *shape: int) -> Tensor:
-    return torch.rand(shape, generator=rng, device=rng.device)
+    return torch.rand(shape, generator=rng, dtype=torch.float32, device=rng.device)
 
 
 def _around(centre: Tensor, uniform: Tensor) -> Tensor:
