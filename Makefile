@@ -16,7 +16,7 @@ GL_PACKAGES = libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglu1-mesa
 .PHONY: demo check test lint pytest standin bench table docs pins opengl
 
 demo: $(VENV)/.demo  ## Train MAPPO on VMAS navigation; more flags go in ARGS="..."
-	$(BIN)/python tutorials/mappo.py --video $(ARGS)
+	$(BIN)/marl-envs train mappo --video $(ARGS)
 
 check:  ## Lint, type-check and run the quick tests
 	@$(MAKE) --no-print-directory test ARGS="-m 'not slow' $(ARGS)"
@@ -59,7 +59,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml $(PINS) | $(BIN)/python
-	$(INSTALL) --editable ".[vmas,pettingzoo,tutorials,video]"
+	$(INSTALL) --editable ".[vmas,pettingzoo,video]"
 	touch $@
 
 $(VENV)/.docs: pyproject.toml $(PINS) | $(BIN)/python

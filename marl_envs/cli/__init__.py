@@ -38,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             say("error", line := one_line(error))
             if args.json:
                 write(json.dumps({"error": line} | (error.details if isinstance(error, CommandError) else {})))
-            return 130 if isinstance(error, KeyboardInterrupt) else 1
+            return (
+                error.status if isinstance(error, CommandError) else 130 if isinstance(error, KeyboardInterrupt) else 1
+            )
         write(json.dumps(result, allow_nan=False) if args.json else text)
     return 0

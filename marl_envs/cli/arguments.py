@@ -7,15 +7,18 @@ from typing import NoReturn
 
 from marl_envs import __version__
 from marl_envs.cli.options import is_bare_text
+from marl_envs.cli.output import CommandError
 
 _FLAG_OF_OPTION = {"num_envs": "--num-envs", "num_workers": "--num-workers", "seed": "--seed"}
 
 
-class UsageError(Exception):
+class UsageError(CommandError):
     """The command line makes no sense."""
 
+    status = 2
 
-class _Parser(argparse.ArgumentParser):
+
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
@@ -26,6 +29,12 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     # `num_envs=4` means `--num-envs 4`, and likewise for the other arguments of `make`.
     pairs = (word.partition("=") for word in words)
     words = [_FLAG_OF_OPTION.get(key, key) + sign + value if sign else key for key, sign, value in pairs]
+    if words[:1] == ["train"] and words[1:] and not words[1].startswith("-"):
+        # An algorithm's own flags are known only to its module, which imports torch.
+        common = [word for word in words if word in ("--json", "--traceback")]
+        args = parser.parse_args([*words[:2], *common])
+        args.words = [word for word in words[1:] if word not in common]
+        return args
     # argparse returns the `key=value` options that follow a flag as unknown arguments.
     args, rest = parser.parse_known_args(words)
     if unknown := [word for word in rest if word.startswith("-") or "options" not in args]:
@@ -55,9 +64,11 @@ def read_options(words: Sequence[str]) -> dict[str, str]:
     return options
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
-        prog="marl-envs", description="Find, inspect, check, time and record multi-agent envs.", allow_abbrev=False
+def _parser() -> Parser:
+    parser = Parser(
+        prog="marl-envs",
+        description="Inspect multi-agent envs, and train and score agents in them.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -99,6 +110,13 @@ def _parser() -> _Parser:
     flag("--steps", type=_at_least(1), default=200, metavar="N", help="stop after this many anyway (default: 200)")
     flag("--fps", type=_positive, default=15.0, help="(default: 15)")
     flag("--max-size", type=_at_least(1), default=720, metavar="N", help="the longer side in pixels (default: 720)")
+
+    flag = command("train", "training", "train agents on an env")
+    flag(
+        "algorithm",
+        metavar="ALGORITHM",
+        help="mappo, ippo, happo, qmix, vdn, maddpg or self-play; `marl-envs train mappo --help` lists its flags",
+    )
     return parser
 
 

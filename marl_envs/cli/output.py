@@ -17,6 +17,9 @@ _OURS = ("marl_envs", "marl_envs_adapters")
 class CommandError(Exception):
     """A failure whose message is complete. `details` go into the JSON output beside it."""
 
+    status = 1
+    """What the command exits with."""
+
     def __init__(self, message: str, **details: Any) -> None:
         super().__init__(message)
         self.details = details

@@ -12,13 +12,16 @@ from unittest import mock
 
 import torch
 
+from marl_envs import baselines
+from marl_envs.cli.training import parse
+
 FOLDER = Path(__file__).parent / "checkpoints"
 _PPO = "--num-envs 2 --steps 10 --frames 80 --epochs 1 --hidden 8 --evaluations 0 --save-every 0"
 _OFF_POLICY = "--num-envs 2 --frames 24 --updates 2 --batch-size 4 --buffer-size 10 --hidden 8 --evaluations 2"
 RUNS = {
     "mappo": ("mappo", f"--env vmas:navigation max_steps=7 {_PPO}"),
     "mappo_compiled": ("mappo", f"--env vmas:navigation max_steps=7 --compile {_PPO}"),
-    "self_play": ("self_play", f"--env pettingzoo:classic/tictactoe --freeze-every 1 {_PPO}"),
+    "self_play": ("self-play", f"--env pettingzoo:classic/tictactoe --freeze-every 1 {_PPO}"),
     "qmix": ("qmix", f"--env pettingzoo:mpe/simple_spread max_cycles=4 --pad-to 5 --eval-episodes 2 {_OFF_POLICY}"),
     "maddpg": ("maddpg", f"--env vmas:navigation max_steps=4 --steps 3 --eval-episodes 2 {_OFF_POLICY}"),
 }
@@ -27,9 +30,11 @@ RUNS = {
 def final_weights(name, out):
     """Run the script to its end, from the checkpoint in `out` if there is one."""
     script, line = RUNS[name]
-    importlib.import_module(f"tutorials.{script}").main(
-        [*line.split(), "--device", "cpu", "--resume", "--out", str(out)]
-    )
+    words = [*line.split(), "--device", "cpu", "--resume", "--out", str(out)]
+    if script in baselines.ALGORITHMS:
+        baselines.train(parse([script, *words]))
+    else:
+        importlib.import_module(f"tutorials.{script}").main(words)
     saved = torch.load(out / "checkpoint.pt")
     return dict(saved["target"] if "target" in saved else saved["policy"])
 
