@@ -61,19 +61,21 @@ class Rules(Options):
             raise ValueError(f"A field of {self.field_size} has no room for {self.players} players and a food.")
         self._store(penalty=checked_number("penalty", self.penalty))
         self._store_switches("force_coop", "normalize_reward", "observe_agent_levels")
-        self._check_levels()
-        self._store(highest=self.highest_levels())
-
-    def _check_levels(self) -> None:
         for kind, count in (("player", self.players), ("food", self.max_num_food)):
-            low, high = f"min_{kind}_level", f"max_{kind}_level"
-            self._store(**{low: _one_for_each(low, getattr(self, low), count)})
-            if kind == "player" or self.max_food_level is not None:
-                self._store(**{high: _one_for_each(high, getattr(self, high), count)})
-                if any(least > most for least, most in zip(getattr(self, low), getattr(self, high), strict=True)):
-                    raise ValueError(f"{low}={getattr(self, low)} is above {high}={getattr(self, high)}.")
+            for name in (f"min_{kind}_level", f"max_{kind}_level"):
+                if name != "max_food_level" or self.max_food_level is not None:
+                    self._store(**{name: _one_for_each(name, getattr(self, name), count)})
         if self.food_levels not in ("1.x", "2.x"):
             raise ValueError(f"food_levels must be '1.x' or '2.x', got {self.food_levels!r}.")
+        self._store(highest=self.highest_levels())
+
+    def check_levels(self) -> None:
+        """Check the levels against each other. A reset does this, so that they can be set in any order."""
+        self._check_highest(*self.highest_levels())
+        for kind in ("player", "food"):
+            low, high = getattr(self, f"min_{kind}_level"), getattr(self, f"max_{kind}_level")
+            if high and any(least > most for least, most in zip(low, high, strict=True)):
+                raise ValueError(f"min_{kind}_level={low} is above max_{kind}_level={high}.")
         if self.food_levels == "1.x" and self.max_food_level is not None:
             raise ValueError("food_levels='1.x' and max_food_level both set a food's highest level. Pass one of them.")
         weakest = sum(sorted(self.min_player_level)[:3])
@@ -88,8 +90,11 @@ class Rules(Options):
         return max(self.max_food_level or [sum(sorted(self.max_player_level)[:3])]), max(self.max_player_level)
 
     def _check_change(self, changed: Any) -> None:
+        self._check_highest(max(changed.max_food_level or [0]), max(changed.max_player_level))
+
+    def _check_highest(self, food_level: int, player_level: int) -> None:
         food, player = vars(self)["highest"]
-        if changed.highest[0] > food or changed.highest[1] > player:
+        if food_level > food or player_level > player:
             raise ValueError(
                 f"The observation's spec allows levels up to {food} for a food and {player} for a player. "
                 "Build the game with the highest levels that it will have, and lower them with set_attr."
@@ -145,6 +150,7 @@ class Foraging(Game[Field, Rules]):
 
     def _start(self) -> Field:
         rules, columns = self.scenario, self.scenario.field_size[1]
+        rules.check_levels()
         cells = distinct(self._uniform(rules.players), among=math.prod(rules.field_size))
         places = torch.stack([cells // columns, cells % columns], -1).float()
         low, high = self._dealt(rules.min_player_level, rules.max_player_level)

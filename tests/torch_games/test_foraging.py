@@ -126,6 +126,35 @@ def test_a_bad_attribute_is_refused_and_changes_nothing(name, value, words):
     assert collector.env.scenario == make("8x8-2p-2f").scenario
 
 
+def test_a_curriculum_of_levels_resumes():
+    """A load sets each attribute once, so it passes through levels that do not fit together."""
+    first, second = (
+        me.Collector(make("8x8-2p-2f", max_episode_steps=2), None, frames_per_batch=12, seed=0) for _ in range(2)
+    )
+    for name, level in [("max_food_level", 3), ("min_food_level", 3), ("max_food_level", 4)]:
+        first.set_attr(name, level)
+    second.load_state_dict(first.state_dict())
+    assert (next(second) == next(first)).all() and second.env.world.foods[..., 2].max() == 4
+
+
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [("min_food_level", 3, "is above"), ("food_levels", "1.x", "one of them"), ("max_food_level", None, "up to 2")],
+)
+def test_levels_that_do_not_fit_together_are_refused_at_the_next_reset(name, value, words, compile, monkeypatch):
+    monkeypatch.setattr(FusedRollout, "backend", staticmethod(kernels.uncompiled))
+    env = make("8x8-2p-2f", max_food_level=2, max_episode_steps=2)
+    collector, old = me.Collector(env, None, frames_per_batch=12, compile=compile), getattr(env.scenario, name)
+    next(collector)
+    collector.set_attr(name, value)
+    with pytest.raises(ValueError, match=words):
+        next(collector)
+    collector.set_attr(name, old)
+    collector.reset()
+    assert next(collector)["next", "done"].any()
+
+
 def features(starts, foods):
     """Return each number of the first states, and some that show how places and levels are related."""
     things = starts.reshape(len(starts), -1, 3)
