@@ -51,10 +51,10 @@ class Replay(Smax):
 
     def __init__(self, name, theirs, **options):
         battles = theirs["done"].shape[1]
-        super().__init__(name, battles, **options)
         self.theirs, self.time = theirs, torch.zeros((), dtype=torch.int64)
         self.first = {field: theirs[f"start_{field}"][:battles] for field in ("kind", "position", "health")}
         self.positions = torch.cat([self.first["position"][None], theirs["position"]])
+        super().__init__(name, battles, **options)
 
     def _start(self):
         world = super()._start()
