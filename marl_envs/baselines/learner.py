@@ -14,6 +14,7 @@ from marl_envs.baselines.networks import (
     Encoder,
     Gaussian,
     Key,
+    Layer,
     Memory,
     PerAgent,
     Reader,
@@ -31,6 +32,7 @@ class Rows(NamedTuple):
     """What the loss reads, worked out once for each batch: `[frames, ...]`, or `[chunks, length, ...]` with memory."""
 
     own: list[Tensor]
+    """This and `state` are not scaled yet: the loss does that, which spares a pass over the batch."""
     state: list[Tensor]
     memory: Tensor | None
     gone: Tensor | None
@@ -97,7 +99,7 @@ class Learner(nn.Module):
         def layer(*sizes: int, **options: float) -> nn.Module:
             return own(linear, *sizes, **options)
 
-        def body(width: int) -> list[nn.Module]:
+        def body(width: int, layer: Layer = layer) -> list[nn.Module]:
             return [nn.ReLU(), *(part for _ in range(settings.layers - 1) for part in (layer(width, width), nn.ReLU()))]
 
         def role(width: int) -> nn.Parameter | None:
@@ -116,23 +118,26 @@ class Learner(nn.Module):
             for spec in actions.values()
         )
 
-        self.critic_in = own(Encoder, self.own, critic_hidden, extra_inputs=hidden * settings.recurrent)
-        self.critic_role = role(critic_hidden)
-        is_new = not settings.legacy
-        self.critic_gone = nn.Parameter(torch.randn(critic_hidden)) if self.outlives and is_new else None
+        each, is_new = not settings.team_value, not settings.legacy  # Whether each agent has a value of its own.
+        if not each and agents and group in self.paid:
+            raise ValueError(f"team_value needs one return for all of {group}, who are paid apart. Add team_reward.")
+        remembered, critic_layer = hidden * settings.recurrent, layer if each else linear
+        self.critic_in = own(Encoder, self.own, critic_hidden, extra_inputs=remembered) if each else None
+        self.critic_role = role(critic_hidden) if each else None
+        self.critic_gone = nn.Parameter(torch.randn(critic_hidden)) if self.outlives and is_new and each else None
         self.critic_norm = Scaling(self.state) if self.state and is_new else None
-        self.critic_state = Encoder(self.state, critic_hidden, gain=0.5) if self.state else None
-        self.critic_body = nn.Sequential(*body(critic_hidden), layer(critic_hidden, 1, gain=1))
+        self.critic_state = Encoder(self.state, critic_hidden, gain=0.5 if each else 2**0.5) if self.state else None
+        self.critic_body = nn.Sequential(*body(critic_hidden, critic_layer), critic_layer(critic_hidden, 1, gain=1))
         self.value_norm = learn.ValueNorm(decay=0.95)
 
-    def rescale(self, batch: TensorDictBase) -> None:
+    def rescale(self, frames: TensorDictBase) -> None:
         """Keep the inputs at mean 0 and variance 1, so that a faint sensor counts as much as a strong one."""
-        self.input_norm.update(self.own(batch), batch[*self.group, "mask"])
+        self.input_norm.update(self.own(frames), frames[*self.group, "mask"])
         if self.state and self.critic_norm:
-            self.critic_norm.update(self.state(batch))
+            self.critic_norm.update(self.state(frames))
 
     def encode(self, own: list[Tensor]) -> Tensor:
-        features, role = self.actor_in(*own), self.actor_role
+        features, role = self.actor_in(*self.input_norm(own)), self.actor_role
         if role is not None:
             features = features + (for_agents(role, features.shape[-2]) if self.per_agent else role)
         return self.actor_body(features)
@@ -142,7 +147,7 @@ class Learner(nn.Module):
         return [data.get(key, None) if masked else None for key, masked in zip(keys, self.masked, strict=True)]
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        group, features = self.group, self.encode(self.input_norm(self.own(data)))
+        group, features = self.group, self.encode(self.own(data))
         if self.gru is not None:
             # What a policy writes under "next" is its input on the following step.
             memory = data.setdefault((*group, "memory"), torch.zeros_like(features))
@@ -157,26 +162,28 @@ class Learner(nn.Module):
 
     def critic_inputs(self, data: TensorDictBase, gone: Tensor) -> tuple[Any, ...]:
         """Return the arguments of `value`, which are the first fields of `Rows`."""
-        state = self.state(data) if self.state else []
         return (
-            self.input_norm(self.own(data)),
-            self.critic_norm(state) if self.critic_norm else state,
+            self.own(data),
+            self.state(data) if self.state else [],
             None if self.gru is None else data[*self.group, "memory"],
             None if self.critic_gone is None else gone.float(),
         )
 
     def value(self, own: list[Tensor], state: list[Tensor], memory: Tensor | None, gone: Tensor | None) -> Tensor:
         """Return each agent's normalised value, `[..., 1]`. The critic reads the actor's memory and has none itself."""
-        row, *images = own
+        shared = None
+        if self.critic_state is not None:
+            shared = self.critic_state(*(self.critic_norm(state) if self.critic_norm else state))
+            shared = shared.view(*shared.shape[:-1], *[1] * self.own.axes, -1)
+        if self.critic_in is None:
+            return self.critic_body(shared).expand(*own[0].shape[:-1], 1)
+        row, *images = self.input_norm(own)
         features = self.critic_in(row if memory is None else torch.cat([row, memory], -1), *images)
         if self.critic_role is not None:
             features = features + self.critic_role
         if gone is not None and self.critic_gone is not None:
             features = features + gone * self.critic_gone
-        if self.critic_state is not None:
-            shared = self.critic_state(*state)
-            features = features + shared.view(*shared.shape[:-1], *[1] * self.own.axes, -1)
-        return self.critic_body(features)
+        return self.critic_body(features if shared is None else features + shared)
 
     def advantages(self, batch: TensorDictBase, settings: Any) -> None:
         """Write the group's `advantage` and `value_target` into a batch that has its values."""

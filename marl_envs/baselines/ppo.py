@@ -13,11 +13,15 @@ from marl_envs import learn
 from marl_envs.baselines.learner import Learner, Rows
 from marl_envs.baselines.settings import Settings, setting
 
+SCALED_BY = 512
+"""The inputs' statistics take in this many frames of each batch after the first, drawn at random."""
+
 
 @dataclass(kw_only=True)
 class PpoSettings(Settings):
     steps: int = setting(25, "steps of each env in a batch; the run is rounded down to whole batches", least=1)
     ippo: bool = setting(False, "give the critic the agent's own observation alone")
+    team_value: bool = setting(False, "give a team that shares its reward one value, from the whole env alone")
     separate: bool = setting(False, "give each agent weights of its own, where a group would share them")
     recurrent: bool = setting(False, "give the agents a memory")
     chunk: int = setting(12, "steps that gradients flow back through the memory", least=1)
@@ -29,10 +33,13 @@ class PpoSettings(Settings):
     lmbda: float = setting(0.8, "GAE's lambda", least=0, most=1)
     clip: float = setting(0.2, "PPO's limit on the change in an action's probability", least=0)
     entropy: float = setting(0.01, "weight of the entropy bonus", least=0)
+    anneal_entropy: bool = setting(False, "let that weight fall to zero over the run")
     max_norm: float = setting(1.0, "the norm that gradients are clipped to", least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.team_value and self.ippo:
+            raise ValueError("team_value needs a critic that sees the whole env, and IPPO's does not.")
         if self.frames < self.batch_frames:
             raise ValueError(
                 f"frames is {self.frames}, less than one batch: num_envs times steps, {self.batch_frames}."
@@ -60,6 +67,7 @@ class PPO:
         self.critics = {learner: CompiledCritic(learner) for learner in policy if settings.compile}
         self.updates = [critic.compiled for critic in self.critics.values()]
         self.descents: dict[Any, Descent] = {}
+        self.entropy = torch.tensor(settings.entropy, device=settings.device)
 
     def update(self, batch: TensorDictBase, progress: float, playing: Tensor | None = None) -> dict[str, float]:
         """Learn from `batch`, with `progress` of the run done. For TensorBoard, return the loss's terms after it."""
@@ -67,8 +75,12 @@ class PPO:
         work = {learner: learner.rows(batch, settings, playing, self.critics.get(learner)) for learner in self.policy}
         moves = work[self.policy[0]].moves
         self.optimizer.param_groups[0]["lr"] = settings.lr * (1 - progress * settings.anneal_lr)
+        self.entropy.fill_(settings.entropy * (1 - progress * settings.anneal_entropy))
         orders = [torch.randperm(len(moves), device=moves.device) for _ in range(settings.epochs)]
         self.improve(work, [chosen for order in orders for chosen in order.chunk(settings.minibatches)])
+        if progress and batch.numel() > SCALED_BY and not settings.legacy:
+            drawn = torch.randperm(batch.numel(), device=moves.device)[:SCALED_BY]
+            batch = batch.exclude("next")[drawn // batch.shape[1], drawn % batch.shape[1]]
         for learner, rows in work.items():
             if settings.tensorboard:
                 with torch.no_grad():
@@ -86,7 +98,7 @@ class PPO:
 
     def actor_loss(self, learner: Learner, rows: Rows) -> Tensor:
         terms = learner.terms(rows, self.settings.clip)
-        return -terms.gain - self.settings.entropy * terms.entropy
+        return -terms.gain - self.entropy * terms.entropy
 
     def critic_loss(self, learner: Learner, rows: Rows) -> Tensor:
         return 0.5 * learner.value_error(rows)
