@@ -3,14 +3,15 @@
     python -m benchmarks.baselines
     python -m benchmarks.baselines --only two_step navigation
 
-Finished runs are skipped and stopped ones resumed, as by `python -m benchmarks.seeds`.
+Finished runs are skipped and stopped ones resumed, as by `marl-envs sweep`.
 """
 
+import argparse
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import seeds
+from marl_envs.baselines import report, sweeps
+from marl_envs.baselines.sweep_folder import Run
 
 
 class Baseline(NamedTuple):
@@ -23,7 +24,7 @@ class Baseline(NamedTuple):
 
 def mappo(task: str, frames: int, flags: str, peer_seeds: int = 1) -> Baseline:
     """Our MAPPO and BenchMARL's, which take the same flags."""
-    scripts = {f"tutorials/mappo.py {flags}": 3, f"benchmarl=benchmarks/benchmarl_mappo.py {flags}": peer_seeds}
+    scripts = {f"mappo {flags}": 3, f"benchmarl=benchmarks/benchmarl_mappo.py {flags}": peer_seeds}
     return Baseline(task, frames, scripts)
 
 
@@ -55,7 +56,7 @@ BASELINES = (
     Baseline(
         "pettingzoo:classic/connect_four",
         153_600,
-        {"selfplay=tutorials/self_play.py --evaluations 2 --eval-episodes 300": 3},
+        {"self-play --evaluations 2 --eval-episodes 300": 3},
     ),
     Baseline(
         "lbforaging:2s-10x10-3p-3f",
@@ -79,28 +80,31 @@ BASELINES = (
 )
 
 
-def plan(baselines: Sequence[Baseline], root: Path) -> list[seeds.Run]:
+def plan(baselines: Sequence[Baseline]) -> list[Run]:
     """List the runs, every first seed before any second, so that a report made early covers every task."""
     runs = []
     for task, frames, scripts in baselines:
         for text, count in scripts.items():
-            name, command = seeds.script(text)
-            runs += [seeds.Run(name, (*command, "--frames", str(frames)), task, seed, root) for seed in range(count)]
+            trainers = ([], [text]) if ".py" in text else ([text], [])
+            runs += sweeps.plan(*trainers, [task], {}, range(count), ["--frames", str(frames)])
     return sorted(runs, key=lambda run: run.seed)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = seeds.make_parser("python -m benchmarks.baselines", __doc__)
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="the tasks that contain one of these")
-    parser.set_defaults(out=Path("runs", "baselines"), metric=["win_rate", "sampled_return", "return"])
+    parser.add_argument("--device", help="default: each run's own")
+    parser.add_argument("--jobs", type=int, help="runs at a time (default: one for each core)")
+    parser.add_argument("--out", default="runs/baselines", help="for the runs and the report (default: %(default)s)")
     args = parser.parse_args(argv)
     tasks = [baseline.task for baseline in BASELINES]
     for word in args.only:
         if not any(word in task for task in tasks):
             parser.error(f"no task contains {word!r}. The tasks are: {', '.join(tasks)}")
     chosen = [baseline for baseline in BASELINES if any(word in baseline.task for word in args.only)]
-    return seeds.complete(plan(chosen, args.out), args)
+    failures = sweeps.complete(plan(chosen), args.out, args.jobs, args.device)
+    print(report.markdown(sweeps.conclude(failures, args.out, ["win_rate", "sampled_return", "return"])))
 
 
 if __name__ == "__main__":
-    seeds.run_command(main)
+    main()

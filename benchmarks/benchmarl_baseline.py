@@ -1,4 +1,4 @@
-"""BenchMARL's MADDPG, QMIX or VDN with the settings of our tutorials, as a script for `benchmarks.seeds`.
+"""BenchMARL's MADDPG, QMIX or VDN with the settings of our tutorials, as a script for `marl-envs sweep`.
 
 It is scored as they are, by `evaluate` on the same episodes. A stopped run starts again from the beginning.
 """

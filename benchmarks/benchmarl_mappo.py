@@ -1,4 +1,4 @@
-"""BenchMARL's MAPPO as a script for `benchmarks.seeds`. It takes the flags of tutorials/mappo.py.
+"""BenchMARL's MAPPO as a script for `marl-envs sweep`. It takes the flags of tutorials/mappo.py.
 
 The env, the batch, the epochs, the widths and PPO's constants follow them, and it is scored on the same episodes.
 The rest is BenchMARL's: a constant learning rate, and no scaling of inputs or values. A stopped run starts afresh.

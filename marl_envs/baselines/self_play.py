@@ -132,8 +132,9 @@ class SelfPlay(Trainer):
         self.stats.update(batch.copy().set(("next", "reward"), earned.sum(-1, keepdim=True)))
         return {"return against the pool": self.stats.recent["return"].mean().item() if self.stats.count else math.nan}
 
-    def evaluate(self) -> evaluation.Scores:
-        return against_random_play(self.policy, self.settings)
+    @staticmethod
+    def evaluate(policy: nn.Module, settings: SelfPlaySettings) -> evaluation.Scores:
+        return against_random_play(policy, settings)
 
 
 def against_random_play(policy: nn.Module, settings: SelfPlaySettings) -> evaluation.Scores:

@@ -72,8 +72,10 @@ class Trainer:
             evaluation.name(at): recent[*at, "return"].mean().item() if self.stats.count else math.nan for at in paid
         }
 
-    def evaluate(self) -> evaluation.Scores:
-        return evaluation.evaluate(self.policy, self.settings)
+    @staticmethod
+    def evaluate(policy: nn.Module, settings: Any) -> evaluation.Scores:
+        """Score a policy, in the run and in `marl-envs eval`."""
+        return evaluation.evaluate(policy, settings)
 
     @staticmethod
     def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
@@ -134,7 +136,7 @@ def _loop(trainer: Trainer, log: results.Results, sigterm: "_Sigterm", stop: Sto
             last = log.evaluations[-1]["frames"] if log.evaluations else -1
             if evaluations_by(log.frames) > evaluations_by(last):
                 with contextlib.suppress(Terminated), sigterm.at_once():  # A resumed run makes up for it.
-                    start, scores = time.monotonic(), trainer.evaluate()
+                    start, scores = time.monotonic(), trainer.evaluate(trainer.policy, settings)
                     sigterm.waits = True
                     log.log_evaluation(scores, time.monotonic() - start)
                     is_saved = False

@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable, Sequence
+from os.path import isdir
 from typing import NoReturn
 
 from marl_envs import __version__
@@ -26,6 +27,9 @@ class Parser(argparse.ArgumentParser):
 def parse(words: Sequence[str]) -> argparse.Namespace:
     """Return the arguments, with `options` as a dict and `module` naming the module that runs the command."""
     parser = _parser()
+    if words[:1] == ["sweep"]:
+        args, args.words = parser.parse_known_args(words)  # What is left over goes to each run.
+        return args
     # `num_envs=4` means `--num-envs 4`, and likewise for the other arguments of `make`.
     pairs = (word.partition("=") for word in words)
     words = [_FLAG_OF_OPTION.get(key, key) + sign + value if sign else key for key, sign, value in pairs]
@@ -39,6 +43,12 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     args, rest = parser.parse_known_args(words)
     if unknown := [word for word in rest if word.startswith("-") or "options" not in args]:
         raise UsageError(f"unknown argument {unknown[0]!r}. See `marl-envs {args.command} --help`.")
+    if args.command == "crossplay":  # A run's folder may have a `=` in its name too.
+        given = [*args.runs, *rest]
+        rest = [word for word in given if word.partition("=")[0].isidentifier() and "=" in word and not isdir(word)]
+        args.runs = [word for word in given if word not in rest]
+        if len(args.runs) < 2:
+            raise UsageError("crossplay needs the folders of at least two runs. See `marl-envs crossplay --help`.")
     args.options = read_options([*getattr(args, "options", ()), *rest])
     return args
 
@@ -117,6 +127,44 @@ def _parser() -> Parser:
         metavar="ALGORITHM",
         help="mappo, ippo, happo, qmix, vdn, maddpg or self-play; `marl-envs train mappo --help` lists its flags",
     )
+
+    flag = command("sweep", "sweeping", "train over envs, settings and seeds, and write tables and figures")
+    commands.choices["sweep"].epilog = (
+        "Any other flag, such as --preset or --frames, goes to every run, and key=value goes to every env. "
+        "The same command again skips the finished runs and resumes the others."
+    )
+    repeats = {"action": "append", "default": []}
+    flag("--algo", **repeats, metavar="'[NAME=]ALGORITHM [FLAGS]'", help="one of `marl-envs train`; repeats")
+    flag("--script", **repeats, metavar="'[NAME=]FILE.py [FLAGS]'", help="a trainer of your own; repeats")
+    flag("--env", **repeats, metavar="'ID [key=value ...]'", help="repeats")
+    flag("--grid", action="extend", nargs="+", default=[], metavar="KEY=A,B", help="values of a setting or an option")
+    flag("--seeds", type=_at_least(0), nargs="+", default=[0, 1, 2], metavar="N", help="(default: 0 1 2)")
+    flag("--jobs", type=_at_least(1), metavar="N", help="runs at a time (default: one for each core)")
+    flag("--device", help="(default: each run's own)")
+    flag("--metric", nargs="+", default=["return"], help="a task is reported by the first it has (default: return)")
+    flag("--out", default="runs", metavar="FOLDER", help="for the runs and the report (default: runs)")
+
+    def scoring(name: str, summary: str, episodes: str, seed: str) -> Callable[..., object]:
+        flag = command(name, "scoring", summary)
+        flag("--episodes", type=_at_least(1), metavar="N", help=f"(default: {episodes})")
+        flag("--seed", type=_at_least(0), metavar="N", help=f"chooses the episodes (default: {seed})")
+        flag("--actions", choices=("greedy", "sampled"), help="(default: as the run was scored)")
+        flag("--steps", type=_at_least(1), metavar="N", help="cut an episode here, and say so (default: the run's)")
+        flag("--env", metavar="ID", help="the game, if its file has moved, or another with the same specs")
+        flag("--num-envs", type=_at_least(1), metavar="N", help="copies of a Python game (default: the run's)")
+        flag("--num-workers", type=_at_least(0), default=None, metavar="N", help="for those (default: the run's)")
+        flag("--device", default="cpu", help="(default: cpu)")
+        return flag
+
+    flag = scoring("eval", "score and film the policy of a run", "the run's", "the run's")
+    flag("run", metavar="RUN", help="the folder that `marl-envs train` wrote")
+    flag("options", nargs="*", default=(), metavar="key=value", help="the game's options, such as backend=python")
+    flag("--video", metavar="FILE", help="also record three episodes to a .gif or .mp4 file")
+
+    flag = scoring("crossplay", "play the policies of several runs with and against one another", "100", "0")
+    commands.choices["crossplay"].set_defaults(options=())
+    flag("runs", nargs="+", metavar="RUN", help="two or more folders, and then any key=value options for the game")
+    flag("--agents", **repeats, metavar="NAME,NAME", help="the teams, groups or agents that a row plays; repeats")
     return parser
 
 

@@ -20,7 +20,7 @@ from marl_envs.cli.output import CommandError, Report
 from marl_envs.cli.targets import Target
 
 
-class _Stopped(CommandError):
+class Stopped(CommandError):
     status = 128 + signal.SIGTERM
 
 
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> Report:
     try:
         policy: Any = baselines.train(settings)
     except Terminated as stop:
-        raise _Stopped(stop.message) from None
+        raise Stopped(stop.message) from None
     out = policy.settings.out
     last = json.loads(file.read_text())[-1] if (file := out / "evaluations.json").exists() else {}
     scores = means({name: values for name, values in last.items() if isinstance(values, list)})
