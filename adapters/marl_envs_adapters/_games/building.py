@@ -27,14 +27,6 @@ def build(make: Callable[..., Any], options: Mapping[str, Any], game: str, maker
         raise TypeError(hint or f"Unknown option of {game}: {refused[1]!r}.") from error
 
 
-def refuse_options(options: Mapping[str, Any], game: object) -> None:
-    if options:
-        raise TypeError(
-            f"Got the keywords {sorted(options)}, but this {type(game).__name__} is already built. "
-            "Check their spelling; a game's own options go to its constructor, or with its name."
-        )
-
-
 def _parameters(function: Any) -> list[str]:
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -43,9 +35,18 @@ def _parameters(function: Any) -> list[str]:
     return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
-def describe_instance(game: object) -> str:
-    """Describe a built game by its class and the numbers that it keeps under its constructor's parameter names."""
+def describe_built(game: object, options: Mapping[str, Any]) -> tuple[str, str]:
+    """Return the name and the description of a game that the user has built, and refuse any `options` for it.
+
+    The description holds the numbers that the game keeps under the names of its constructor's parameters.
+    """
+    if options:
+        raise TypeError(
+            f"Got the keywords {sorted(options)}, but this {type(game).__name__} is already built. "
+            "Check their spelling; a game's own options go to its constructor, or with its name."
+        )
+    game = getattr(game, "unwrapped", game)
     kept = {name: vars(game).get(name) for name in _parameters(type(game))} if hasattr(game, "__dict__") else {}
     numbers = {name: value for name, value in kept.items() if isinstance(value, int | float)}
     title = (getattr(game, "metadata", None) or {}).get("name") or type(game).__name__
-    return describe_named(title, numbers)
+    return title, describe_named(title, numbers)

@@ -2,9 +2,9 @@
 
 import copy
 import secrets
-from collections.abc import Callable, Iterable, Mapping
-from functools import wraps
-from typing import Any
+from collections.abc import Iterable, Mapping
+from functools import partial, wraps
+from typing import Any, NamedTuple
 
 import numpy as np
 from tensordict import TensorDict
@@ -30,36 +30,40 @@ _WATCHED_STEPS = 2
 """Swapping the global generators costs more than a small step, so after this many it stops unless they are used."""
 
 
+class Shaping(NamedTuple):
+    """The keywords that shape a game's data, which every adapter takes."""
+
+    group_map: Any
+    pad: bool
+    info_spec: Any
+    use_action_mask: bool
+    frame_skip: int
+
+
 class GameEnv(Forwarding, me.RowEnv):
     """An unbatched env over the game that `probe` has tried.
 
     Args:
-        twin: builds the same env with `render_mode="rgb_array"`, where that is possible.
+        remake: builds the game again by its name, so that a twin can draw it.
         unwanted_info: keys to leave out, beside those that `info_spec` drops.
     """
 
+    _at_root = _shares_info = _shares_reward = False
+    """What belongs to the root rather than to a group; see `GameLayout`."""
     _set_names: tuple[str, ...] = ()
     """The attributes that `set_attr` has changed."""
 
     def __init__(
         self,
         probe: Probe,
-        *,
         identity: str,
-        twin: "Callable[..., GameEnv] | None",
-        seed: int | None,
-        group_map: Any,
-        pad: bool,
-        info_spec: Any,
-        use_action_mask: bool,
-        frame_skip: int,
+        shaping: Shaping,
         device: Any,
         run_type_checks: bool,
-        at_root: bool = False,
-        shares_info: bool = False,
-        shares_reward: bool = False,
+        remake: "partial[Any] | None" = None,
         unwanted_info: Iterable[Key] = (),
     ) -> None:
+        group_map, pad, info_spec, use_action_mask, frame_skip = shaping
         if isinstance(frame_skip, bool) or not isinstance(frame_skip, int | np.integer) or frame_skip < 1:
             raise ValueError(f"frame_skip must be a whole number, 1 or more, got {frame_skip!r}.")
         super().__init__(device=device, respawn=False, run_type_checks=run_type_checks)
@@ -67,7 +71,9 @@ class GameEnv(Forwarding, me.RowEnv):
         self._game, self._simulator, self._driver_class = probe.game, probe.simulator, probe.driver
         self._starter, self._carryover, self._state_space = probe.starter, probe.carryover, probe.state_space
         self._generators, self._watched_steps = probe.generators, _WATCHED_STEPS
-        self._described, self._make_twin, self._frame_skip = identity, twin, int(frame_skip)
+        self._described, self._frame_skip, self._make_twin = identity, int(frame_skip), None
+        if remake and remake.keywords.get("render_mode") != "rgb_array":
+            self._make_twin = partial(remake, reseed=True, render_mode="rgb_array", **shaping._asdict())
         self._agents, self._follows_seed = LiveAgents(), probe.follows_seed
         self._episode: Episode | None = None
         self._set_seed(secrets.randbits(31))
@@ -84,9 +90,8 @@ class GameEnv(Forwarding, me.RowEnv):
             for agent, observation in probe.observation_spaces.items()
         }
         spaces = with_action_masks(spaces, probe.first_observation, probe.infos, declared, name, use_action_mask)
-        self._layout = GameLayout(
-            spaces, probe.infos, declared, self._state_space, group_map, pad, at_root, shares_info, shares_reward
-        )
+        sharing = self._at_root, self._shares_info, self._shares_reward
+        self._layout = GameLayout(spaces, probe.infos, declared, self._state_space, group_map, pad, *sharing)
         unwanted = [key for key, spec in declared.items() if spec is None]
         self._extra_info = ExtraInfo(name, unwanted, self._layout.ragged_info)
         self.observation_spec, self.action_spec, self.reward_spec, self.done_spec = self._layout.specs()
@@ -95,8 +100,8 @@ class GameEnv(Forwarding, me.RowEnv):
         if self._padding.padded:
             # It is set on the instance, so that a runner skips this check in games that have no padding.
             self._check_inputs = self._padding  # type: ignore[method-assign]
-        if seed is not None:
-            self.set_seed(seed)
+        if probe.seed is not None:
+            self.set_seed(probe.seed)
 
     @property
     def unwrapped(self) -> Any:

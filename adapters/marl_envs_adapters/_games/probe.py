@@ -60,7 +60,7 @@ class Probe:
         if not isinstance(options, Mapping | None):
             raise TypeError(f"reset_options must be a dict, as the game's reset takes for `options`, got {options!r}.")
         self.game, self.driver, self.simulator, self.name = game, driver, simulator, name
-        self.options, self._state, self._needs_step = dict(options or {}), state, needs_step
+        self.options, self.seed, self._state, self._needs_step = dict(options or {}), seed, state, needs_step
         self._reseed = (
             True if reseed is None and hides_its_generator(getattr(simulator, "unwrapped", simulator)) else reseed
         )

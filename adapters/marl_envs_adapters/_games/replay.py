@@ -246,7 +246,7 @@ class ReplayedEnv(GameEnv):
         return twin._draw()
 
     def _new_twin(self, episode: Episode) -> "ReplayedEnv":
-        twin: ReplayedEnv = self._make_twin(reset_options=episode.options)  # type: ignore[misc, assignment]
+        twin: ReplayedEnv = self._make_twin(reset_options=episode.options)  # type: ignore[misc]
         twin.reset()
         self._twin = twin
         return twin

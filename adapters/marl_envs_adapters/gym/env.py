@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from marl_envs import rng
-from marl_envs_adapters._games.building import describe_instance, refuse_options
+from marl_envs_adapters._games.building import describe_built
+from marl_envs_adapters._games.env import Shaping
 from marl_envs_adapters._games.parallel import ParallelDriver
 from marl_envs_adapters._games.probe import Probe
 from marl_envs_adapters._games.quirks import draw_in_mode, takes_mode
@@ -62,46 +63,27 @@ class GymEnv(ReplayedEnv):
         run_type_checks: bool = True,
         **options: Any,
     ) -> None:
-        shaping: dict[str, Any] = {
-            "group_map": group_map,
-            "pad": pad,
-            "info_spec": info_spec,
-            "use_action_mask": use_action_mask,
-            "frame_skip": frame_skip,
-        }
-        twin = None
+        remake = None
         # The constructor draws what it would draw outside this adapter, and the global generators do not move.
         with rng.IsolatedRng(0, rng.global_state()).installed():
             if isinstance(game, str):
                 given = game
                 name, game = names.make(given, options)
                 identity = describe_named(name, options)
-                if options.get("render_mode") != "rgb_array" and not takes_mode(game):
-                    drawing = {**options, "render_mode": "rgb_array"}
-                    twin = partial(GymEnv, given, multi_agent=multi_agent, reseed=True, **shaping, **drawing)
+                remake = None if takes_mode(game) else partial(GymEnv, given, multi_agent=multi_agent, **options)
             else:
                 _refuse_other_things(game)
-                refuse_options(options, game)
-                spec, identity = getattr(game, "spec", None), describe_instance(getattr(game, "unwrapped", game))
-                name = spec.id if spec else identity.partition("(")[0]
-                if spec:
+                name, identity = describe_built(game, options)
+                if spec := getattr(game, "spec", None):
+                    name = spec.id
                     identity = describe_named(name, {**spec.kwargs, "max_episode_steps": spec.max_episode_steps})
         probe = _probe(game, name, multi_agent, options=reset_options, seed=seed, reseed=reseed)
-        many = isinstance(probe.game, ManyAgents)
-        if group_map and not many:
+        self._at_root = not isinstance(probe.game, ManyAgents)
+        self._shares_info, self._shares_reward = probe.game.shares_info, probe.game.pays_the_team
+        if group_map and self._at_root:
             raise ValueError(f"{name} has a single agent, whose data is at the root, so it takes no group_map.")
-        super().__init__(
-            probe,
-            identity=identity,
-            twin=twin,
-            seed=seed,
-            device=device,
-            run_type_checks=run_type_checks,
-            at_root=not many,
-            shares_info=probe.game.shares_info,
-            shares_reward=probe.game.pays_the_team,
-            **shaping,
-        )
+        shaping = Shaping(group_map, pad, info_spec, use_action_mask, frame_skip)
+        super().__init__(probe, identity, shaping, device, run_type_checks, remake)
 
     @staticmethod
     def available() -> list[str]:

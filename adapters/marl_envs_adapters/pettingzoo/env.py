@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from marl_envs import rng
-from marl_envs_adapters._games.building import describe_instance, refuse_options
+from marl_envs_adapters._games.building import describe_built
 from marl_envs_adapters._games.driver import Driver
+from marl_envs_adapters._games.env import Shaping
 from marl_envs_adapters._games.probe import Probe
 from marl_envs_adapters._games.quirks import observes_its_screen, sees_nothing
 from marl_envs_adapters._games.replay import ReplayedEnv
@@ -71,28 +72,15 @@ class PettingZooEnv(ReplayedEnv):
         run_type_checks: bool = True,
         **options: Any,
     ) -> None:
-        shaping: dict[str, Any] = {
-            "group_map": group_map,
-            "pad": pad,
-            "info_spec": info_spec,
-            "use_action_mask": use_action_mask,
-            "frame_skip": frame_skip,
-        }
-        twin = None
         if isinstance(game, str):
             with rng.forked():
                 name = names.resolve(game)
                 blind = observes_its_screen(name) and options.get("render_mode") is None
                 game = names.make(name, {**options, "render_mode": "rgb_array"} if blind else options)
-            identity = describe_named(name, options)
-            if options.get("render_mode") != "rgb_array":
-                drawing = {**options, "render_mode": "rgb_array"}
-                twin = partial(PettingZooEnv, name, reseed=True, state=state, **shaping, **drawing)
+            identity, remake = describe_named(name, options), partial(PettingZooEnv, name, state=state, **options)
         else:
             _refuse_other_things(game)
-            refuse_options(options, game)
-            identity = describe_instance(getattr(game, "unwrapped", game))
-            name = identity.partition("(")[0]
+            (name, identity), remake = describe_built(game, options), None
         if not getattr(game, "possible_agents", None):
             raise ValueError(
                 f"{name} has no possible_agents. Shapes never change, so it must list everyone who may ever join."
@@ -111,16 +99,10 @@ class PettingZooEnv(ReplayedEnv):
                 f"MultiEpisodeEnv restarts {name} within the move that ends it, and one step cannot show both. "
                 "Leave that wrapper out: rollouts and collectors start each new episode themselves."
             )
-        super().__init__(
-            Probe(game, _driver_for(game), game, name, options=reset_options, seed=seed, reseed=reseed, state=state),
-            identity=identity,
-            twin=twin,
-            seed=seed,
-            unwanted_info=[("active_agent",)] if hides_turns else [],
-            device=device,
-            run_type_checks=run_type_checks,
-            **shaping,
-        )
+        probe = Probe(game, _driver_for(game), game, name, options=reset_options, seed=seed, reseed=reseed, state=state)
+        shaping = Shaping(group_map, pad, info_spec, use_action_mask, frame_skip)
+        unwanted_info = [("active_agent",)] if hides_turns else []
+        super().__init__(probe, identity, shaping, device, run_type_checks, remake, unwanted_info)
 
     @staticmethod
     def available() -> list[str]:

@@ -28,7 +28,7 @@ class SmacEnv(SuiteEnv):
         keywords: those of `SuiteEnv`, and the simulator's own for a map that is given by name.
     """
 
-    _pays_the_team = _shares_info = True
+    _shares_reward = _shares_info = True
     _new_seed: int | None = None
     """A seed that waits for the next reset. Seeding the simulator at once would change the open episode."""
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from marl_envs import rng
-from marl_envs_adapters._games.building import describe_instance, refuse_options
+from marl_envs_adapters._games.building import describe_built
+from marl_envs_adapters._games.env import Shaping
 from marl_envs_adapters._games.parallel import ParallelDriver
 from marl_envs_adapters._games.probe import Probe
 from marl_envs_adapters._games.replay import ReplayedEnv
@@ -25,9 +26,6 @@ class SuiteEnv(ReplayedEnv):
 
     The other arguments are those of `PettingZooEnv`.
     """
-
-    _pays_the_team = False
-    _shares_info = False
 
     def __init__(
         self,
@@ -52,26 +50,14 @@ class SuiteEnv(ReplayedEnv):
             identity = describe_named(name, options)
         else:
             simulator = self._adopt(task)
-            refuse_options(options, simulator)
-            identity = describe_instance(getattr(simulator, "unwrapped", simulator))
-            name = identity.partition("(")[0]
+            name, identity = describe_built(simulator, options)
         game = self._as_parallel(simulator, name)
-        super().__init__(
-            Probe(game, ParallelDriver, simulator, name, options=reset_options, seed=seed, reseed=reseed, state=state),
-            identity=identity,
-            twin=None,
-            seed=seed,
-            group_map=group_map,
-            pad=pad,
-            info_spec=info_spec,
-            use_action_mask=use_action_mask,
-            frame_skip=frame_skip,
-            device=device,
-            run_type_checks=run_type_checks,
-            shares_info=self._shares_info,
-            shares_reward=self._pays_the_team,
-            unwanted_info=[] if use_action_mask else [("action_mask",)],
+        probe = Probe(
+            game, ParallelDriver, simulator, name, options=reset_options, seed=seed, reseed=reseed, state=state
         )
+        shaping = Shaping(group_map, pad, info_spec, use_action_mask, frame_skip)
+        unwanted_info = [] if use_action_mask else [("action_mask",)]
+        super().__init__(probe, identity, shaping, device, run_type_checks, unwanted_info=unwanted_info)
 
     def _make(self, task: str, options: Mapping[str, Any]) -> tuple[str, Any]:
         """Return the full name of `task`, and its simulator."""

@@ -43,7 +43,7 @@ class OvercookedEnv(SuiteEnv):
     torch.Size([5, 2, 5, 4, 26])
     """
 
-    _pays_the_team = True
+    _shares_reward = True
 
     @staticmethod
     def available() -> list[str]:
