@@ -62,15 +62,14 @@ def _forget_the_last_mover(wrapper: Any) -> None:
     vars(wrapper).pop("agent_selection", None)
 
 
-def after_reset(game: Any) -> Callable[[], None] | None:
-    """Return what to call after each reset of the unwrapped `game`, if its own reset leaves something out of date."""
-    return partial(_read_the_new_map, game) if is_from(game, "magent2") else None
+def after_reset(game: Any) -> None:
+    """Bring up to date what the unwrapped `game`'s own reset has left stale.
 
-
-def _read_the_new_map(game: Any) -> None:
-    """MAgent2 counts its teams before it adds their units, so on the first step all would take the first team's
-    actions. It also reads the walls for `state()` only when it is built.
+    MAgent2 counts its teams before it adds their units, so on the first step all would take the first team's actions.
+    It also reads the walls for `state()` only when it is built.
     """
+    if not is_from(game, "magent2"):
+        return
     sizes = [game.env.get_num(team) for team in game.handles]
     # `state()` puts extra features after two channels for each entry here, so gather's food needs an entry too.
     game.team_sizes = sizes + [0] * (len(game._all_handles) - len(sizes))

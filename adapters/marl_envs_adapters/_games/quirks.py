@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -31,7 +31,12 @@ _ON_SCREEN = ("cooperative_pong", "pistonball")
 
 def is_from(game: Any, package: str) -> bool:
     """Say whether the class of `game`, or one that it derives from, is defined in `package`."""
-    return any(kind.__module__.startswith(package + ".") for kind in type(game).__mro__)
+    return f" {package}." in _modules_of(type(game))  # type: ignore[arg-type]
+
+
+@lru_cache(256)
+def _modules_of(kind: type) -> str:
+    return "".join(f" {base.__module__}" for base in kind.__mro__)
 
 
 def layers(game: Any) -> list[Any]:
@@ -56,23 +61,15 @@ def runs_starcraft(layer: Any) -> bool:
     return {"_sc2_proc", "_episode_count"} <= attributes(layer).keys()
 
 
-def carried_over(game: Any) -> Callable[[Any], list[tuple[Any, str, Any]]] | None:
-    """Return a function that lists what the unwrapped `game` carries into its next episode, or None.
+def carried_over(game: Any) -> list[tuple[Any, str, Any]]:
+    """List what the unwrapped `game` carries into its next episode.
 
     Each entry is an object, the name of its attribute, and the value that the attribute has in a new game.
     """
     if is_from(game, "pettingzoo.butterfly") and hasattr(game, "zombie_spawn_interval"):
-        return _zombie_timer
-    return _players_squares if is_from(game, "lbforaging") else None
-
-
-def _zombie_timer(game: Any) -> list[tuple[Any, str, Any]]:
-    return [(game.zombie_spawn_interval, "_current_step", 0)]
-
-
-def _players_squares(game: Any) -> list[tuple[Any, str, Any]]:
-    """lbforaging's reset avoids the squares where the last episode left its players."""
-    return [(player, "position", None) for player in game.players]
+        return [(game.zombie_spawn_interval, "_current_step", 0)]
+    # lbforaging's reset avoids the squares where the last episode left its players.
+    return [(player, "position", None) for player in game.players] if is_from(game, "lbforaging") else []
 
 
 def hides_its_generator(game: Any) -> bool:

@@ -35,7 +35,6 @@ class Starter:
         self._reset = ResetCall(game)
         self._unwrapped = getattr(simulator, "unwrapped", simulator)
         corrections.prepare(self._unwrapped, name)
-        self._list_carried, self._correct = carried_over(self._unwrapped), corrections.after_reset(self._unwrapped)
         self._mends = corrections.before_reset(simulator)
         self._paths: list[Path] | None = None
 
@@ -60,7 +59,7 @@ class Starter:
         return {
             "own": {path: get_state(generator) for path, generator in self._generators_at(self._paths)},
             "global": self._private.states,
-            "carried": [getattr(holder, name) for holder, name, _ in self._carried()],
+            "carried": [getattr(holder, name) for holder, name, _ in carried_over(self._unwrapped)],
         }
 
     def rewind(self, episode: Episode) -> None:
@@ -72,7 +71,7 @@ class Starter:
             for path, generator in self._generators_at(inherited["own"]):
                 set_state(generator, inherited["own"][path])
             self._private.states = inherited["global"]
-            for (holder, name, _), value in zip(self._carried(), inherited["carried"], strict=True):
+            for (holder, name, _), value in zip(carried_over(self._unwrapped), inherited["carried"], strict=True):
                 setattr(holder, name, value)
 
     def start(self, episode: Episode) -> Start:
@@ -98,7 +97,7 @@ class Starter:
 
     def _seeded(self, seed: int, options: dict[str, Any] | None) -> Start:
         self._paths = None
-        for holder, name, fresh in self._carried():
+        for holder, name, fresh in carried_over(self._unwrapped):
             setattr(holder, name, fresh)  # A seed alone must fix the episode.
         try:
             return self._restart(seed, options)
@@ -113,16 +112,12 @@ class Starter:
         for mend in self._mends:
             mend()
         result = self._reset(seed, options and copy.deepcopy(options))
-        if self._correct:
-            self._correct()
+        corrections.after_reset(self._unwrapped)
         return self._driver.read_start(self.game, result)
 
     def _generators_at(self, paths: Any) -> list[tuple[Path, Any]]:
         found = ((path, value_at(self.simulator, path)) for path in paths)
         return [(path, value) for path, value in found if is_generator(value) and not is_global(value)]
-
-    def _carried(self) -> list[tuple[Any, str, Any]]:
-        return self._list_carried(self._unwrapped) if self._list_carried else []
 
 
 def find_generators(game: Any) -> dict[Path, Any]:
