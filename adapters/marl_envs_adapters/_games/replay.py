@@ -24,7 +24,7 @@ from marl_envs_adapters._games.driver import LiveAgents
 from marl_envs_adapters._games.env import GameEnv
 from marl_envs_adapters._games.episode import RECORD_LIMIT, Episode, Setting
 from marl_envs_adapters._games.holdings import Holdings
-from marl_envs_adapters._games.quirks import is_bundled, is_from, keeps_native_state
+from marl_envs_adapters._games.quirks import draw_in_mode, is_bundled, is_from, keeps_native_state, takes_mode
 
 
 class _BeforeEvaluation(NamedTuple):
@@ -219,6 +219,8 @@ class ReplayedEnv(GameEnv):
         return np.ascontiguousarray(frame[..., :3]).copy()
 
     def _draw(self) -> Any:
+        if takes_mode(self._simulator):
+            return draw_in_mode(self.unwrapped)
         return self._simulator.render() if self._render_mode() != "human" else None
 
     def _drawn_by_twin(self, episode: Episode) -> Any:

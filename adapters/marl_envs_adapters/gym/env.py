@@ -11,7 +11,7 @@ from marl_envs_adapters._games.building import describe_built
 from marl_envs_adapters._games.env import Shaping
 from marl_envs_adapters._games.parallel import ParallelDriver
 from marl_envs_adapters._games.probe import Probe
-from marl_envs_adapters._games.quirks import draw_in_mode, takes_mode
+from marl_envs_adapters._games.quirks import takes_mode
 from marl_envs_adapters._games.replay import ReplayedEnv
 from marl_envs_adapters._naming import describe_named
 from marl_envs_adapters.gym import names
@@ -89,9 +89,6 @@ class GymEnv(ReplayedEnv):
     def available() -> list[str]:
         """Return the ids in Gymnasium's registry whose simulators are installed."""
         return names.available()
-
-    def _draw(self) -> Any:
-        return draw_in_mode(self.unwrapped) if takes_mode(self._simulator) else super()._draw()
 
 
 def _probe(game: Any, name: str, multi_agent: bool | None, **settings: Any) -> Probe:

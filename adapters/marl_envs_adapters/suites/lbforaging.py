@@ -11,7 +11,6 @@ import numpy as np
 
 from marl_envs_adapters._games.building import build, is_installed
 from marl_envs_adapters._games.conventions import MASK, Start, Step
-from marl_envs_adapters._games.quirks import draw_in_mode
 from marl_envs_adapters._install import require
 from marl_envs_adapters._naming import unknown_name
 from marl_envs_adapters.gym.interface import ManyAgents
@@ -84,9 +83,6 @@ class LbforagingEnv(SuiteEnv):
 
     def _as_parallel(self, simulator: Any, name: str) -> Any:
         return _Foragers(simulator, name)
-
-    def _draw(self) -> Any:
-        return draw_in_mode(self.unwrapped)
 
 
 class _Foragers(ManyAgents):

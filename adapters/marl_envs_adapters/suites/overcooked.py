@@ -59,9 +59,6 @@ class OvercookedEnv(SuiteEnv):
             raise TypeError(str(unknown_name(f"option of {task}:", option, _OPTIONS)))
         return task, Kitchen(task, **options)
 
-    def _draw(self) -> Any:
-        return self.unwrapped.render()
-
 
 class Kitchen:
     """One layout as a parallel game. `mdp` is the package's `OvercookedGridworld`, and `current` its state."""

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from marl_envs_adapters._games.building import is_installed
-from marl_envs_adapters._games.quirks import draw_in_mode
 from marl_envs_adapters._install import require
 from marl_envs_adapters._naming import unknown_name
 from marl_envs_adapters.gym import names
@@ -50,9 +49,6 @@ class RwareEnv(SuiteEnv):
 
     def _as_parallel(self, simulator: Any, name: str) -> Any:
         return _Robots(simulator, name)
-
-    def _draw(self) -> Any:
-        return draw_in_mode(self.unwrapped)
 
 
 class _Robots(ManyAgents):
