@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from marl_envs.leaves import public_key
+
 GroupKey = str | tuple[str, ...]
 
 _RESERVED = frozenset(
@@ -75,7 +77,4 @@ def _checked(
                     f"Group {key!r} mixes agents whose spaces differ: {first!r} has {signatures[first]} and {agent!r} "
                     f"has {signatures[agent]}. Put them in separate groups, or pass pad=True."
                 )
-    return {
-        path[0] if len(path) == 1 else path: list(agents)
-        for path, agents in zip(paths, group_map.values(), strict=True)
-    }
+    return {public_key(path): list(agents) for path, agents in zip(paths, group_map.values(), strict=True)}

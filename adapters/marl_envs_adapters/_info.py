@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 import marl_envs as me
+from marl_envs.leaves import Key
 
-Key = tuple[str, ...]
 Declared = dict[Key, Any]
 """The spec of one agent's value under each key, or None for a key to leave out."""
 

@@ -10,6 +10,7 @@ import numpy as np
 from tensordict import TensorDict
 
 import marl_envs as me
+from marl_envs.leaves import Key
 from marl_envs.objects.snapshot import equal
 from marl_envs_adapters._forwarding import Forwarding
 from marl_envs_adapters._games import group_rows
@@ -22,7 +23,6 @@ from marl_envs_adapters._games.padding import PaddingCheck
 from marl_envs_adapters._games.probe import Probe
 from marl_envs_adapters._games.quirks import close_game, is_bundled, layers
 from marl_envs_adapters._games.space_changes import ActionSpaceCheck
-from marl_envs_adapters._games.spaces import Key
 from marl_envs_adapters._games.state import state_writer
 from marl_envs_adapters._info import declared_info
 

@@ -13,6 +13,8 @@ from marl_envs_adapters._games.spaces import Key, flattened, torch_dtype
 from marl_envs_adapters._games.values import Writer, array_writer
 from marl_envs_adapters._info import Declared, is_under
 
+Samples = Iterable[Mapping[Any, Any]]
+
 _LISTS_OF_MOVES = {("legal_moves",)}
 """PettingZoo's name for a list whose length changes with every move."""
 
@@ -26,15 +28,11 @@ def numeric(value: Any) -> np.ndarray | None:
     return array if array.dtype.kind in "biuf" and array.size and array.dtype.itemsize <= 8 else None
 
 
-class InfoSpecs(NamedTuple):
-    """The spec of one agent's value under each key, and the keys whose values vary in shape."""
+def info_specs(first: Samples, later: Samples, declared: Declared) -> tuple[dict[Key, Any], set[Key]]:
+    """Return one agent's spec for each key that is declared or numeric, and the keys whose values vary in shape.
 
-    specs: dict[Key, Any]
-    ragged: set[Key]
-
-
-def info_specs(first: Iterable[Mapping[Any, Any]], later: Iterable[Mapping[Any, Any]], declared: Declared) -> InfoSpecs:
-    """Return specs for the keys that are declared, or numeric in the infos of a reset (`first`) or of steps."""
+    `first` holds the infos of a reset, and `later` those of steps.
+    """
     at_reset, in_steps = _arrays(first), _arrays(later)
     specs: dict[Key, Any] = {}
     ragged = set()
@@ -47,10 +45,10 @@ def info_specs(first: Iterable[Mapping[Any, Any]], later: Iterable[Mapping[Any, 
             arrays = (*at_reset.get(key, ()), *in_steps.get(key, ()))
             dtype = np.result_type(*{array.dtype for array in arrays})
             specs[key] = me.Unbounded(shape, torch_dtype(dtype))
-    return InfoSpecs(specs | {key: spec for key, spec in declared.items() if spec is not None}, ragged)
+    return specs | {key: spec for key, spec in declared.items() if spec is not None}, ragged
 
 
-def _arrays(infos: Iterable[Mapping[Any, Any]]) -> dict[Key, list[np.ndarray]]:
+def _arrays(infos: Samples) -> dict[Key, list[np.ndarray]]:
     arrays: dict[Key, list[np.ndarray]] = {}
     for info in infos:
         for key, value in flattened(info).items():

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 import marl_envs as me
+from marl_envs.leaves import Key
 
-Key = tuple[str, ...]
 Tree = Union["Field", dict[Any, "Tree"], tuple["Tree", ...]]
 """A space: a field, or a dict or tuple of trees."""
 

@@ -3,8 +3,7 @@
 from tensordict import TensorDictBase
 
 import marl_envs as me
-
-Key = tuple[str, ...]
+from marl_envs.leaves import Key, public_key
 
 
 def require_env(env: object, bridge: str) -> None:
@@ -38,6 +37,6 @@ class RespawnGuard:
 
     def _refusal(self, level: Key) -> ValueError:
         return ValueError(
-            f"{level[0] if len(level) == 1 else level!r} respawns in this env, and {self.reason}. Build the env with "
+            f"{public_key(level)!r} respawns in this env, and {self.reason}. Build the env with "
             "respawn=False, so that what ends stays out until the episode ends, or collect with marl_envs.Collector."
         )

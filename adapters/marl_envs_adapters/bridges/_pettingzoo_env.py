@@ -15,6 +15,7 @@ from gymnasium import spaces
 from tensordict import TensorDict, TensorDictBase
 
 import marl_envs as me
+from marl_envs.leaves import flatten, public_key
 from marl_envs_adapters.bridges._agent_index import AgentIndex
 from marl_envs_adapters.bridges._limits import RespawnGuard
 from marl_envs_adapters.bridges._spaces import Arrays, reader, space_of
@@ -138,9 +139,7 @@ class PettingZooBridge(pettingzoo.ParallelEnv):
         """Bring `agents` up to date. Return the data, and the agents that it must be reported to."""
         if not self.marl_env.batch_locked:  # Such an env keeps its state in the TensorDict.
             self._carried = data.exclude(*self.marl_env.reward_keys).clone()
-        self._arrays = arrays = {
-            key if isinstance(key, tuple) else (key,): value.numpy(force=True) for key, value in data.items(True, True)
-        }
+        self._arrays = arrays = {key: value.numpy(force=True) for key, value in flatten(data).items()}
         if not self._known_keys.issuperset(arrays):  # The env has gained info keys.
             self._known_keys.update(arrays)
             self._indices = _agent_indices(self.marl_env.specs, self._only)
@@ -164,7 +163,7 @@ def _agent_indices(specs: me.EnvSpecs, only: tuple[int, ...]) -> dict[str, Agent
     return {
         name: AgentIndex(name, group, (*only, row), specs, outputs)
         for group in specs.groups
-        for row, name in enumerate(specs.group_map[group[0] if len(group) == 1 else group])
+        for row, name in enumerate(specs.group_map[public_key(group)])
     }
 
 

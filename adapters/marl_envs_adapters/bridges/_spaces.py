@@ -1,15 +1,14 @@
 """Converts one agent's specs and data to Gymnasium's spaces and values, and its actions back."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
 import marl_envs as me
+from marl_envs.leaves import Key, numpy_dtype
 
-Key = tuple[str, ...]
 Index = tuple[int, ...]
 Arrays = dict[Key, np.ndarray]
 Reader = Callable[[Arrays], Any]
@@ -22,7 +21,7 @@ def space_of(spec: Any, index: Index, *, action: bool = False) -> spaces.Space:
         parts = _shaped({name: space_of(part, index, action=action) for name, part in spec.items()})
         return spaces.Tuple(parts) if isinstance(parts, tuple) else spaces.Dict(list(parts.items()))
     spec = spec[index] if index else spec
-    shape, dtype = tuple(spec.shape), torch.empty(0, dtype=spec.dtype).numpy().dtype
+    shape, dtype = tuple(spec.shape), numpy_dtype(spec.dtype)
     if isinstance(spec, me.OneHot) and action:
         return _choices(np.full(shape[:-1], spec.n), np.dtype(np.int64))
     if isinstance(spec, me.Categorical | me.MultiCategorical) and dtype.kind != "b":
@@ -77,14 +76,7 @@ def writer(spec: Any, key: Key, index: Index, what: str) -> Writer:
     return write
 
 
-class MaskForm(NamedTuple):
-    """An action mask's space, if it has one, and the function that reads it."""
-
-    space: Any
-    read: Reader
-
-
-def mask_form(space: spaces.Space, key: Key, index: Index, known: me.Composite) -> MaskForm:
+def mask_form(space: spaces.Space, key: Key, index: Index, known: me.Composite) -> tuple[Any, Reader]:
     """Return the space and the reader of the mask that `space.sample` takes.
 
     A part that has no choices to mask reads as None, and then the mask has no space.
@@ -96,12 +88,12 @@ def mask_form(space: spaces.Space, key: Key, index: Index, known: me.Composite) 
         whole = None
         if all(form is not None for form in forms.values()):
             whole = spaces.Dict(list(forms.items())) if isinstance(space, spaces.Dict) else spaces.Tuple(forms.values())
-        return MaskForm(whole, lambda arrays: _shaped({name: part.read(arrays) for name, part in parts.items()}))
+        return whole, lambda arrays: _shaped({name: read(arrays) for name, (_, read) in parts.items()})
     if key in known and isinstance(space, spaces.MultiBinary):
         shape = space.shape
-        return MaskForm(spaces.Box(0, 2, shape, np.int8), lambda arrays: _bit_mask(arrays[key][index], shape))
+        return spaces.Box(0, 2, shape, np.int8), lambda arrays: _bit_mask(arrays[key][index], shape)
     if key not in known or not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return MaskForm(None, lambda arrays: None)
+        return None, lambda arrays: None
     counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)
     boxes = [spaces.Box(0, 1, (int(count),), np.int8) for count in counts.flat]
     cuts = counts.cumsum()[:-1]
@@ -109,7 +101,7 @@ def mask_form(space: spaces.Space, key: Key, index: Index, known: me.Composite) 
     def read(arrays: Arrays) -> Any:
         return _folded(np.split(arrays[key][index].astype(np.int8).ravel(), cuts), counts.shape, tuple)
 
-    return MaskForm(_folded(boxes, counts.shape, spaces.Tuple), read)
+    return _folded(boxes, counts.shape, spaces.Tuple), read
 
 
 def _bit_mask(legal: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

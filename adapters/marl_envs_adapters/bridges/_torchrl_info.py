@@ -5,7 +5,7 @@ import warnings
 from tensordict import TensorDictBase
 
 import marl_envs as me
-from marl_envs_adapters.bridges._limits import Key
+from marl_envs.leaves import Key, flatten
 
 
 class DeclaredInfo:
@@ -25,8 +25,8 @@ class DeclaredInfo:
         for node in self._nodes:
             if not isinstance(info := data.get(node, None), TensorDictBase):
                 continue
-            for name, value in list(info.items(True, True)):
-                key = (*node, name) if isinstance(name, str) else (*node, *name)
+            for name, value in flatten(info).items():
+                key = (*node, *name)
                 if self._dtypes.get(key) == value.dtype:
                     continue
                 self._report(key, value.dtype)

@@ -14,6 +14,7 @@ from torchrl.data import Composite
 from torchrl.envs import RewardSum
 
 import marl_envs as me
+from marl_envs.leaves import flatten
 from marl_envs_adapters.bridges._benchmarl_import import import_benchmarl
 from marl_envs_adapters.bridges.torchrl import to_torchrl
 
@@ -138,8 +139,8 @@ class _BenchmarlFormat(me.Transform):
         for key in self.cast:
             td[key] = td[key].float()
         for node in self.nested:
-            for key, value in td.pop(node).items(True, True):
-                td[_flat_key(node, (key,) if isinstance(key, str) else key)] = value
+            for key, value in flatten(td.pop(node)).items():
+                td[_flat_key(node, key)] = value
 
 
 def _flat_key(node: tuple[str, ...], key: tuple[str, ...]) -> tuple[str, ...]:

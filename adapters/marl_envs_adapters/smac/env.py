@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from marl_envs.leaves import Key
 from marl_envs_adapters._games.quirks import draw_in_mode, layers, takes_mode
-from marl_envs_adapters._games.spaces import Key
 from marl_envs_adapters.smac import names
 from marl_envs_adapters.smac.interface import Battle, require_interface
 from marl_envs_adapters.suites.env import SuiteEnv

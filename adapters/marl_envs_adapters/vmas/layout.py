@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from marl_envs.leaves import Form, Key
+from marl_envs.leaves import Form, Key, as_key
 from marl_envs_adapters._groups import GroupKey, group_agents
 from marl_envs_adapters._info import is_under
 from marl_envs_adapters.vmas.private import Sim
@@ -113,7 +113,7 @@ class ScenarioLayout:
         self.groups: list[Group] = []
         for key, agents in self.group_map.items():
             members = [names.index(name) for name in agents]
-            group = Group((key,) if isinstance(key, str) else key, members, [actions[i] for i in members], {})
+            group = Group(as_key(key), members, [actions[i] for i in members], {})
             for leaf_key in dict.fromkeys(leaf_key for i in members for leaf_key in seen[i]):
                 group.observation[leaf_key] = self._padded(group, leaf_key, [seen[i] for i in members])
             self._add_info(group, [infos[i] for i in members], declared or {})
