@@ -62,13 +62,13 @@ class ConvertedDriver(ParallelDriver):
 
     def _step_game(self, actions: dict[Any, Any]) -> Any:
         game, direct = self.game, self._direct
-        if direct is None or game.aec_env is not direct.checked.game:
+        if direct is None or game.aec_env is not direct.game:
             return game.step(actions)
         game.aec_env = direct
         try:
             return game.step(actions)
         finally:
-            game.aec_env = direct.checked.game
+            game.aec_env = direct.game
 
 
 def turn_based_layer(game: Any) -> Any:
@@ -108,7 +108,7 @@ class TurnsInParallelDriver(ParallelDriver):
         return True
 
 
-class _Direct:
+class _Direct(Checked):
     """Stands in for a turn-based game during a round. Moves are checked, and reads go to the bare game."""
 
     agents = property(attrgetter("bare.agents"))
@@ -118,10 +118,6 @@ class _Direct:
     truncations = property(attrgetter("bare.truncations"))
     infos = property(attrgetter("bare.infos"))
     observe = property(attrgetter("bare.observe"))
-    step = property(attrgetter("checked.step"))
-
-    def __init__(self, checked: Checked) -> None:
-        self.checked, self.bare = checked, checked.bare
 
     @classmethod
     def of(cls, game: Any) -> "_Direct | None":
@@ -129,17 +125,17 @@ class _Direct:
 
         if type(game) is not aec_to_parallel_wrapper or "step" in vars(game):
             return None
-        checked = Checked(game.aec_env)
-        bare = checked.bare
+        direct = cls(game.aec_env)
+        bare = direct.bare
         # An MPE game leaves the work to its scenario, and some others to an inner `env`. Either may be the user's.
         parts = [bare, *(vars(bare)[name] for name in ("scenario", "env") if name in vars(bare))]
-        return cls(checked) if all(map(_is_bundled, parts)) else None
+        return direct if all(map(_is_bundled, parts)) else None
 
     def last(self, observe: bool = True) -> Any:
         return self.bare.last(observe=False)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.checked.game, name)
+        return getattr(self.game, name)
 
 
 def _is_bundled(part: Any) -> bool:
