@@ -10,6 +10,7 @@ import numpy as np
 from tensordict import TensorDict
 
 import marl_envs as me
+from marl_envs.counts import checked_count
 from marl_envs.leaves import Key
 from marl_envs.objects.snapshot import equal
 from marl_envs_adapters._forwarding import Forwarding
@@ -64,14 +65,13 @@ class GameEnv(Forwarding, me.RowEnv):
         unwanted_info: Iterable[Key] = (),
     ) -> None:
         group_map, pad, info_spec, use_action_mask, frame_skip = shaping
-        if isinstance(frame_skip, bool) or not isinstance(frame_skip, int | np.integer) or frame_skip < 1:
-            raise ValueError(f"frame_skip must be a whole number, 1 or more, got {frame_skip!r}.")
+        frame_skip = checked_count("frame_skip", frame_skip, 1)
         super().__init__(device=device, respawn=False, run_type_checks=run_type_checks)
         name = self._name = probe.name
         self._game, self._simulator, self._driver_class = probe.game, probe.simulator, probe.driver
         self._starter, self._carryover, self._state_space = probe.starter, probe.carryover, probe.state_space
         self._generators, self._watched_steps = probe.generators, _WATCHED_STEPS
-        self._described, self._frame_skip, self._make_twin = identity, int(frame_skip), None
+        self._described, self._frame_skip, self._make_twin = identity, frame_skip, None
         if remake and remake.keywords.get("render_mode") != "rgb_array":
             self._make_twin = partial(remake, reseed=True, render_mode="rgb_array", **shaping._asdict())
         self._agents, self._follows_seed = LiveAgents(), probe.follows_seed

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from marl_envs.counts import checked_count
 from marl_envs.leaves import Key
 from marl_envs_adapters._games.quirks import draw_in_mode, layers, takes_mode
 from marl_envs_adapters.smac import names
@@ -35,12 +36,9 @@ class SmacEnv(SuiteEnv):
     def __init__(
         self, simulator: Any, *, episode_limit: int | None = None, seed: int | None = None, **keywords: Any
     ) -> None:
-        whole = isinstance(episode_limit, int | np.integer) and not isinstance(episode_limit, bool)
-        if episode_limit is not None and not (whole and episode_limit > 0):
-            raise ValueError(f"episode_limit must be a whole number, 1 or more, got {episode_limit!r}.")
         if keywords.get("frame_skip", 1) != 1:
             raise ValueError("frame_skip would repeat actions that are no longer legal. In SMAC, set step_mul instead.")
-        self._own_limit = episode_limit
+        self._own_limit = None if episode_limit is None else checked_count("episode_limit", episode_limit, 1)
         super().__init__(simulator, **keywords)
         self._new_seed = None  # Without a seed from the user, a simulator keeps the one that it was built with.
         if seed is not None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from marl_envs.counts import checked_count
 from marl_envs_adapters._games.building import is_installed
 from marl_envs_adapters._games.conventions import Start, Step
 from marl_envs_adapters._games.spaces import Field, choices, unbounded
@@ -66,13 +67,11 @@ class Kitchen:
     def __init__(
         self, layout: str, horizon: int = 400, shaping_weight: float = 0.0, render_mode: Any = None, **options: Any
     ) -> None:
-        if isinstance(horizon, bool) or not isinstance(horizon, int | np.integer) or horizon < 1:
-            raise ValueError(f"horizon must be a whole number, 1 or more, got {horizon!r}.")
-        overcooked_rules.require_number("shaping_weight", shaping_weight)
+        self.horizon = checked_count("horizon", horizon, 1)
+        self.shaping_weight = overcooked_rules.require_number("shaping_weight", shaping_weight)
         self.mdp = overcooked_rules.build_gridworld(layout, options)
         if self.mdp.num_players != 2:
             raise ValueError(f"overcooked-ai encodes kitchens with 2 cooks, and {layout!r} has {self.mdp.num_players}.")
-        self.horizon, self.shaping_weight = horizon, shaping_weight
         self.possible_agents = self.agents = ["agent_0", "agent_1"]
         self._moves = import_module("overcooked_ai_py.mdp.actions").Action.INDEX_TO_ACTION
         self.reset()

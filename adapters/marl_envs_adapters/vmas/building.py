@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 import marl_envs as me
+from marl_envs.counts import checked_count
 from marl_envs.objects.code import module_of, names
 from marl_envs_adapters._install import require
 from marl_envs_adapters._naming import unknown_name
@@ -81,13 +82,6 @@ def claim(scenario: Any, env: Any) -> None:
             "Give each env a scenario object of its own, or pass the class."
         )
     _users[id(scenario)] = env
-
-
-def whole(name: str, value: Any) -> int:
-    """Return `value` if it is a positive integer."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise ValueError(f"{name} must be a positive integer, got {value!r}.")
-    return int(value)
 
 
 def require_switches(options: dict[str, Any]) -> None:
@@ -174,7 +168,7 @@ def build(
     if options["continuous_actions"] and options.get("multidiscrete_actions"):
         raise ValueError("Actions cannot be both continuous and multi-discrete. Leave out continuous_actions=True.")
     if options.get("max_steps") is not None:
-        options["max_steps"] = whole("max_steps", options["max_steps"])
+        options["max_steps"] = checked_count("max_steps", options["max_steps"], 1)
     options |= {"device": device, **keywords}
     if num_envs > 100_000:
         with ScenarioRng(0, device).installed():

@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 import marl_envs as me
+from marl_envs.counts import checked_count
 from marl_envs.envs.declared import stepper_of
 from marl_envs.leaves import Form, Key
 from marl_envs.objects.places import show
@@ -95,9 +96,9 @@ class VmasEnv(Forwarding, me.EnvBase):
         built = building.is_built(source)
         if built:
             num_envs, device = _settled(source, num_envs, device, options)
-        num_envs = building.whole("num_envs", 1 if num_envs is None else num_envs)
+        num_envs = checked_count("num_envs", 1 if num_envs is None else num_envs, 1)
         super().__init__([num_envs], device, respawn=False, run_type_checks=run_type_checks)
-        self.frame_skip = building.whole("frame_skip", frame_skip)
+        self.frame_skip = checked_count("frame_skip", frame_skip, 1)
         declared = {
             ("info", *key): spec if spec is None else Form(spec.shape, spec.dtype)
             for key, spec in declared_info({} if info_spec is None else info_spec).items()

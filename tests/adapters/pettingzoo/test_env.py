@@ -98,6 +98,7 @@ def test_a_game_of_ones_own_in_the_registry(monkeypatch):
         (ScriptedGame(agents=0), {}, ValueError, "possible_agents"),
         (ScriptedGame(), {"frame_skip": 0}, ValueError, "frame_skip"),
         (ScriptedGame(), {"frame_skip": 1.5}, ValueError, "frame_skip"),
+        (ScriptedGame(), {"frame_skip": True}, ValueError, "frame_skip"),
         (ScriptedGame(), {"state": True}, ValueError, "no working state"),
         (ScriptedGame(), {"group_map": {"a": ["agent_0"]}}, ValueError, "drops.*agent_1"),
         (ScriptedGame(), {"group_map": {"a": ["agent_0", "agent_1"], "b": ["agent_0"]}}, ValueError, "repeats"),
