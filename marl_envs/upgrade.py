@@ -26,7 +26,7 @@ _ADDED_KEYS: list[tuple[set[str], State]] = [
     # These three are a VMAS env, its simulator and its partial resets.
     ({"simulator", "stream", "resets", "stepped_aside"}, {"rewound": False}),
     ({"objects", "memory", "outside"}, {"on_cpu": True}),
-    ({"plans", "read", "change", "flags", "pool"}, {"lent": False}),
+    ({"plans", "read", "change", "flags", "pool"}, {"lent": False, "trials": (0, False)}),
     # The first release searched a policy less deeply.
     ({"weights", "generators"}, {"arrays": {}, "pools": {}, "values": {}, "may_lack_parts": True}),
 ]

@@ -229,7 +229,7 @@ class Resets:
         self._plan, self._first_plan = (plan and Plan(*plan) for plan in state["plans"])
         self._change_seen, (self._changed_last_time, self._untried) = state["change"], state["flags"]
         self._handed_out_valid = state["lent"]
-        self._until_trials, self._was_partial = state.get("trials", (0, False))
+        self._until_trials, self._was_partial = state["trials"]
         self._info.read_code()
         self._state, self._settings, self._pool = self._info.find(), self._plan and self._record_settings(), None
         self._watch(state["read"])
