@@ -1,4 +1,4 @@
-"""BenchMARL's MAPPO as a script for `marl-envs sweep`. It takes the flags of tutorials/mappo.py.
+"""BenchMARL's MAPPO as a script for `marl-envs sweep`. It takes the flags of `marl-envs train mappo`.
 
 The env, the batch, the epochs, the widths and PPO's constants follow them, and it is scored on the same episodes.
 The rest is BenchMARL's: a constant learning rate, and no scaling of inputs or values. A stopped run starts afresh.
@@ -8,19 +8,16 @@ import json
 import sys
 import tempfile
 import time
-from argparse import Namespace
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from tensordict import TensorDictBase
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import marl_envs as me
+from marl_envs import baselines
+from marl_envs.cli.training import parse
 from marl_envs_adapters.bridges.benchmarl import MarlEnvsTask
-
-sys.path.append(str(Path(__file__).parents[1]))
-from tutorials import mappo
 
 # isort: split
 from benchmarl.algorithms import MappoConfig
@@ -40,9 +37,9 @@ class PayEveryone(me.Transform):
 
 
 class Evaluations(Callback):
-    """Writes evaluations.json, with the `return` and the `sampled_return` of the tutorial."""
+    """Writes evaluations.json, with the `return` and the `sampled_return` of our own trainer."""
 
-    def __init__(self, args: Namespace) -> None:
+    def __init__(self, args: baselines.Settings) -> None:
         super().__init__()
         self.args, self.records = args, []
 
@@ -61,7 +58,7 @@ class Evaluations(Callback):
             seen = td.update({(group, "observation"): td[group, "observation"].float() for group in groups})
             return self.experiment.policy(seen)
 
-        env = mappo.with_team_reward(mappo.make_test_env(args, min(args.eval_episodes, args.num_envs)), args)
+        env = baselines.make_test_env(args, min(args.eval_episodes, args.num_envs))
         env = me.TransformedEnv(env, me.ClipAction()) if self.experiment.continuous_actions else env
         with env, set_exploration_type(exploration):
             episodes = me.evaluate(env, policy, args.eval_episodes, seed=args.seed + 1000)
@@ -70,12 +67,12 @@ class Evaluations(Callback):
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = mappo.parse_args(argv)
+    args = parse(["mappo", *(sys.argv[1:] if argv is None else argv)])
     frames = args.num_envs * args.steps
     args.frames -= args.frames % frames
 
     def build(num_envs: int) -> me.EnvBase:
-        env = mappo.with_team_reward(mappo.make_env(args, num_envs, args.seed), args)
+        env = baselines.make_env(args, num_envs, args.seed)
         return me.TransformedEnv(env, PayEveryone()) if args.team_reward else env
 
     config, algorithm = ExperimentConfig.get_from_yaml(), MappoConfig.get_from_yaml()

@@ -1,14 +1,16 @@
-"""Whether tutorials/mappo.py reaches its goals, over three seeds.
+"""Whether MAPPO reaches its goals, over three seeds.
 
 Training returns lag behind the policy and are noisy, so a goal counts as reached only when the mean over fresh
-episodes, in an env with another seed, clears it by two standard errors. The curves go to runs/benchmarks/.
+episodes, in an env with another seed, clears it by two standard errors.
 """
 
 import contextlib
 import math
 import statistics
 import sys
+import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -18,7 +20,8 @@ from torch import Tensor, nn
 
 import marl_envs as me
 from benchmarks.timing import Result
-from tutorials import mappo
+from marl_envs import baselines
+from marl_envs.cli.training import parse
 
 SEEDS = (0, 1, 2)
 CHECK_EVERY = 7_500
@@ -74,16 +77,15 @@ class Outcome:
 
 NAVIGATION = Task("navigation", "--env vmas:navigation", 90_000, returns, 2.7, 2.5, stops_early=False, test_envs=1000)
 COMPILED = replace(NAVIGATION, name="navigation-compiled", arguments=f"{NAVIGATION.arguments} --compile")
-SPREAD = Task("simple_spread", "--env pettingzoo:mpe/simple_spread", 500_000, returns, -20, -19.8)
+SPREAD = Task("simple_spread", "--env pettingzoo:mpe/simple_spread backend=python", 500_000, returns, -20, -19.8)
 TICTACTOE = Task("tictactoe", "--env pettingzoo:classic/tictactoe --entropy 0.2", 90_000, games_not_lost, 0.95)
 RECALL = Task("recall-recurrent", "--env tutorials/recall.py:Recall --recurrent", 30_000, right_answers, 0.95)
 GUESSING = replace(RECALL, name="recall-feed-forward", arguments="--env tutorials/recall.py:Recall")
 
 
 def train(task: Task, seed: int) -> Outcome:
-    folder = f"runs/benchmarks/{task.name}-{seed}"
-    line = f"{task.arguments} --frames {task.frames} --seed {seed} --out {folder} --evaluations 0 --device cpu"
-    args = mappo.parse_args(line.split())
+    line = f"mappo --no-compile {task.arguments} --frames {task.frames} --seed {seed} --evaluations 0 --device cpu"
+    settings = parse(line.split())
     outcome, evaluating = Outcome(), 0.0
 
     def measure(policy: nn.Module) -> None:
@@ -105,9 +107,14 @@ def train(task: Task, seed: int) -> Outcome:
         return task.stops_early and outcome.frames < math.inf
 
     # The plain simulator judges the compiled one too.
-    plain = mappo.parse_args(f"{task.arguments.replace('--compile', '')} --device cpu".split())
-    with mappo.make_env(plain, task.test_envs, 1000 + seed) as env, contextlib.redirect_stdout(sys.stderr):
-        policy = mappo.train(args, stop)
+    with (
+        baselines.make_env(settings, task.test_envs, 1000 + seed) as env,
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(sys.stderr),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("error", ".* goes on uncompiled")  # It would be scored under the wrong name.
+        policy = baselines.train(settings, stop=stop, out=folder).train()
         if not task.stops_early or outcome.frames == math.inf:
             measure(policy)
     return outcome
@@ -131,11 +138,6 @@ def run() -> Iterator[Result]:
         yield report(task, outcomes)
     detail = f"compiled {scores[COMPILED]:.3f}, plain {scores[NAVIGATION]:.3f}: means of three seeds"
     gap = abs(scores[COMPILED] - scores[NAVIGATION])
-    args = mappo.parse_args(COMPILED.arguments.split())
-    with mappo.make_env(args, args.num_envs, seed=0) as env:
-        env.rollout(2)
-        if not env.compiled:
-            gap, detail = math.nan, f"the compiled path fell back: {env.compile_reason}"
     yield Result("MAPPO, navigation: gap in final return when compiled", gap, "", at_most=0.1, detail=detail)
     guesses = [train(GUESSING, seed).score for seed in SEEDS]
     detail = f"{', '.join(f'{score:.3f}' for score in guesses)}; chance is 0.25"

@@ -1,4 +1,4 @@
-"""How long MAPPO takes to train: the tutorial beside the same algorithm on JaxMARL and on TorchRL.
+"""How long MAPPO takes to train: `marl-envs train` beside the same algorithm on JaxMARL and on TorchRL.
 
 Each run is a new process, which prints a line of JSON after each batch. On the CPU it has one core and is timed by its
 CPU seconds; on a GPU, by the wall clock. "With start-up" counts from the launch: imports, building the env, and
@@ -86,7 +86,11 @@ def time_to_a_score(device: str = "cpu", seeds: Sequence[int] = SEEDS) -> Iterat
     """Compare the time until an agent's mean return over the latest 100 training episodes is `GOAL`, on navigation."""
     common = f"--device {device} --frames {MOST_FRAMES}"
     timed("training", f"{common} --compile", WARM_UP, device)
-    sides = {"--compile": ("training", "--compile"), "plain": ("training", ""), "TorchRL": ("training_torchrl", "")}
+    sides = {
+        "--compile": ("training", "--compile"),
+        "plain": ("training", "--no-compile"),
+        "TorchRL": ("training_torchrl", ""),
+    }
     runs: dict[str, list[Training]] = {name: [] for name in sides}
     for seed in seeds:
         for name, (script, flag) in sides.items():
@@ -116,7 +120,8 @@ def run() -> Iterator[Result]:
 
 
 def main() -> None:
-    from tutorials import mappo
+    from marl_envs import baselines
+    from marl_envs.cli.training import parse
 
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--goal", type=float, required=True)
@@ -129,7 +134,7 @@ def main() -> None:
 
     warnings.filterwarnings("error", ".* goes on uncompiled")  # It would be timed under the wrong name.
     with tempfile.TemporaryDirectory() as folder:
-        mappo.train(mappo.parse_args([*flags, "--evaluations", "0", "--out", folder]), report)
+        baselines.train(parse(["mappo", *flags]), stop=report, evaluations=0, out=folder)
 
 
 if __name__ == "__main__":

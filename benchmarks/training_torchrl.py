@@ -1,6 +1,6 @@
 """The tutorial's MAPPO from TorchRL's env, collector, GAE and loss, on VMAS navigation. `benchmarks.training` runs it.
 
-The networks, the scaling of their inputs, the batch, the epochs and the optimiser are those of tutorials/mappo.py.
+The networks, the scaling of their inputs, the batch, the epochs and the optimiser are those of our MAPPO.
 Nothing of marl_envs is imported.
 """
 

@@ -1,6 +1,6 @@
 """A task that needs memory, with respawns.
 
-    python tutorials/mappo.py --env tutorials/recall.py:Recall --recurrent
+    marl-envs train mappo --env tutorials/recall.py:Recall --recurrent
 
 On its first step an agent sees a cue. Some steps later it is asked for it, earns 1 for the right answer, ends and
 respawns with a new cue, while its teammates go on. With no memory it can only guess.

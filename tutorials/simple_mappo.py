@@ -5,7 +5,7 @@
     python tutorials/simple_mappo.py --env tutorials/two_teams.py:Raid # an env of your own
 
 Each group of agents shares one actor and one critic. An observation is one tensor, and an action is one choice or a
-vector of numbers. mappo.py takes any other kind, and adds memory, convolutions, logs and checkpoints.
+vector of bounded numbers. `marl-envs train mappo` takes any other kind, and adds memory, logs and checkpoints.
 """
 
 import argparse
@@ -36,13 +36,14 @@ class Agents(nn.Module):
         super().__init__()
         self.group, self.action = group, env.action_spec[group]["action"][0]  # One env's spec fits any batch.
         self.discrete = isinstance(self.action, me.Categorical)
-        if not self.discrete and not (isinstance(self.action, me.Bounded) and self.action.ndim == 2):
-            raise SystemExit(f"The action of {group!r} is {self.action}. Use mappo.py, which takes any kind.")
+        bounded = isinstance(self.action, me.Bounded) and (self.action.high - self.action.low).isfinite().all()
+        if not (self.action.ndim == 1 if self.discrete else bounded and self.action.ndim == 2):
+            raise SystemExit(f"The action of {group!r} is {self.action}. Use `marl-envs train`, which takes any kind.")
         inputs = env.observation_spec[group]["observation"].shape[2:].numel()
         outputs = self.action.n if self.discrete else self.action.shape[-1]
         self.actor = mlp(inputs, outputs, last_gain=0.01)
         self.log_std = nn.Parameter(torch.full((outputs,), -0.5))
-        self.critic = mlp(inputs + everyone, 1, last_gain=1)  # It also sees what every other agent sees.
+        self.critic = mlp(inputs + everyone + 1, 1, last_gain=1)  # It also sees what all see, and who has left.
         self.value_norm = learn.ValueNorm(decay=0.95)
 
     def distribution(self, agents: TensorDictBase) -> Distribution:
@@ -57,14 +58,17 @@ class Agents(nn.Module):
         agents = td[self.group]
         distribution = self.distribution(agents)
         sample = distribution.sample() if self.training else distribution.mode
-        # The env gets the action clipped to its bounds, and PPO the sample, whose probability is known.
-        action = sample if self.discrete else self.action.project(sample)
+        action = sample  # PPO learns from the sample, whose probability is known.
+        if not self.discrete:  # The env gets it clipped, with -1 and 1 at the action's bounds.
+            low, high = self.action.low, self.action.high
+            action = self.action.project(low + (high - low) * (sample + 1) / 2)
         agents.update({"action": action, "sample": sample, "log_prob": distribution.log_prob(sample)})
         return td
 
     def value(self, agents: TensorDictBase, state: Tensor) -> Tensor:
         """Each agent's normalised value, `[..., n, 1]`."""
-        return self.critic(torch.cat([flat(agents), state.unsqueeze(-2).expand(*agents.shape, -1)], -1))
+        state = state.unsqueeze(-2).expand(*agents.shape, -1)
+        return self.critic(torch.cat([flat(agents), state, agents["terminated"].float()], -1))
 
 
 def flat(agents: TensorDictBase) -> Tensor:
@@ -100,7 +104,10 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     options |= dict(option.split("=", 1) for option in args.options)
     env = Target(args.env, options).build(args.num_envs, num_workers=0, seed=args.seed).to(args.device)
     if not env.group_map:
-        raise SystemExit(f"{args.env} has a single agent and no group. Use mappo.py, which takes that too.")
+        raise SystemExit(f"{args.env} has a single agent and no group. Use `marl-envs train`, which takes that.")
+    if any(isinstance(env.observation_spec[group]["observation"], me.Composite) for group in env.group_map):
+        raise SystemExit(f"An observation of {args.env} is a dict. Use `marl-envs train`, which takes that.")
+    env = me.TransformedEnv(env, me.ObservationNorm())  # So that the unit of an observation does not matter.
 
     # 2. The networks. The policy is each group's actor in turn.
     def state(td: TensorDictBase) -> Tensor:
@@ -110,7 +117,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     policy = nn.Sequential(*(Agents(env, group, everyone) for group in env.group_map)).to(args.device)
     optimizer = torch.optim.Adam(policy.parameters(), args.lr, eps=1e-5, fused=True)
 
-    # 3. The update. The actor learns where an agent moved, and the critic wherever it was alive.
+    # 3. The update. The actor learns where an agent moved, and the critic everywhere.
     def step(chosen: Tensor) -> None:
         agents = rows[chosen]
         distribution, advantage = model.distribution(agents), agents["advantage"].squeeze(-1)
@@ -118,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         gain = torch.minimum(ratio * advantage, ratio.clamp(1 - args.clip, 1 + args.clip) * advantage)
         error = model.value(agents, states[chosen]) - model.value_norm.normalize(agents["value_target"])
         loss = -learn.masked_mean(gain + args.entropy * distribution.entropy(), agents["mask"])
-        loss += 0.5 * learn.masked_mean(error.square(), ~agents["done"])
+        loss += 0.5 * error.square().mean()
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -133,14 +140,15 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         for index, batch in enumerate(collector):
             optimizer.param_groups[0]["lr"] = args.lr * (1 - index * frames / args.frames)
             for model in policy:
-                # 5. Estimate advantages. gae bootstraps through a time limit, and knows who is dead or waiting.
+                # 5. Estimate advantages. gae knows time limits and turns, and credits what is paid after a death.
                 with torch.no_grad():
                     for td in (batch, batch["next"]):
                         value = model.value(td[model.group], state(td))
                         td[model.group]["state_value"] = model.value_norm.denormalize(value)
-                rows = learn.gae(batch, model.group, gamma=args.gamma, lmbda=args.lmbda)[model.group].flatten(0, 1)
+                learn.gae(batch, model.group, gamma=args.gamma, lmbda=args.lmbda, late_rewards=True)
+                rows = batch[model.group].flatten(0, 1)
                 rows["advantage"] = learn.masked_normalize(rows["advantage"], rows["mask"])
-                model.value_norm.update(rows["value_target"], ~rows["done"])
+                model.value_norm.update(rows["value_target"])
                 states = state(batch).flatten(0, 1)
 
                 # 6. Learn from the rows, in minibatches.

@@ -11,7 +11,7 @@ raiders. A raider that scores or is caught ends and respawns at home, while the 
         raiders        [B, 3]    groups: an observation and an action for each agent
         guards         [B, 1]
 
-To train it: python tutorials/mappo.py --env tutorials/two_teams.py:Raid
+To train it: marl-envs train mappo --env tutorials/two_teams.py:Raid
 """
 
 import argparse

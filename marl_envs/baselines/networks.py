@@ -128,8 +128,8 @@ def shrunk_shape(shape: Sequence[int], size: int) -> tuple[int, ...]:
     """Return the shape of an image whose longer side has been brought down to `size`."""
     first = len(shape) - 2 - _has_channels_last(shape)
     sides = shape[first : first + 2]
-    # A side stays longer than the channels are many, since that is how the two are told apart.
-    least = 1 if len(shape) == 2 else min(shape[-3:]) + 1
+    # It must still count as an image, with sides that are longer than its channels are many.
+    least = 8 if len(shape) == 2 else max(8, min(shape[-3:]) + 1)
     smaller = (min(side, max(least, round(side * size / max(sides)))) for side in sides)
     return (*shape[:first], *smaller, *shape[first + 2 :])
 

@@ -70,7 +70,15 @@ class Puzzle(me.EnvBase):
     """
 
     def __init__(
-        self, num_envs, observation="vector", action="choice", reward="own", end="terminated", groups=1, agents=2, state=0
+        self,
+        num_envs,
+        observation="vector",
+        action="choice",
+        reward="own",
+        end="terminated",
+        groups=1,
+        agents=2,
+        state=0,
     ):
         super().__init__(batch_size=[num_envs], respawn=end == "respawn")
         self.seen, self.played, self.reward, self.end, self.unit = observation, action, reward, end, state
@@ -119,7 +127,8 @@ class Puzzle(me.EnvBase):
         paid, ended = self.right * counts, torch.full_like(self.right, self.end == "respawn", dtype=torch.bool)
         if self.end == "leaving":
             ended = (self.right > 0.5) & (torch.arange(self.shape[-1]) == 0)
-            paid = (1 + 4 * self.right) * over
+            paid = (1.0 + 4 * ended) * over
+            self.right = self.right[..., :1].expand_as(self.right)  # The others have no say.
 
         out = self._observe().set("truncated" if self.end in ("truncated", "respawn") else "terminated", over)
         for group, own, left in zip(self.groups, paid.unsqueeze(-1), ended, strict=True):

@@ -5,7 +5,6 @@ import torch
 
 import marl_envs as me
 from marl_envs import baselines
-from marl_envs.baselines.results import Results
 from tests.baselines.puzzles import ACTIONS, OBSERVATIONS, PUZZLE
 
 KINDS = {
@@ -44,13 +43,12 @@ REFUSED = {
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("algorithm", baselines.ALGORITHMS)
-def test_it_learns_or_refuses_by_name(algorithm, kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(Results, "plot", lambda _: None)
+def test_it_learns_or_refuses_by_name(algorithm, kind, tmp_path):
     options = {"action": "box" if algorithm == "maddpg" else "choice"} | KINDS[kind]
     common = {"num_envs": 32, "hidden": 16, "image_size": 8, "evaluations": 0, "compile": False, "device": "cpu"}
     settings = baselines.configure(algorithm, env=PUZZLE, options=options, out=tmp_path, **common | SETTINGS[algorithm])
     if options.get("end") == "leaving":  # Only one step in four teaches anything.
-        settings = settings.replace(frames=3 * settings.frames)
+        settings = settings.replace(frames=2 * settings.frames)
     if word := ({"reward=vector": "reward.* vector"} | REFUSED.get(algorithm, {})).get(kind):
         with pytest.raises(ValueError, match=word):
             baselines.train(settings)

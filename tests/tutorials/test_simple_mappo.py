@@ -5,7 +5,8 @@ import pytest
 import marl_envs as me
 from marl_envs.tracing import kernels
 from marl_envs.tracing.compiled import CompiledFunction
-from tutorials import simple_mappo
+from tests.baselines.puzzles import PUZZLE
+from tutorials import mappo, simple_mappo
 from tutorials.two_teams import GROUPS
 
 TUTORIALS = Path(simple_mappo.__file__).parent
@@ -56,8 +57,34 @@ def test_an_agent_learns_to_reach_its_goal():
 
 @pytest.mark.parametrize(
     ("env", "options"),
-    [("gym:CartPole-v1", ""), ("vmas:navigation", "continuous_actions=false multidiscrete_actions=true")],
+    [
+        ("gym:CartPole-v1", ""),
+        ("vmas:navigation", "continuous_actions=false multidiscrete_actions=true"),
+        (PUZZLE, "action=above_10"),
+        (PUZZLE, "observation=dict"),
+    ],
 )
 def test_what_it_cannot_train_is_sent_to_the_full_script(env, options):
-    with pytest.raises(SystemExit, match=r"Use mappo\.py"):
+    with pytest.raises(SystemExit, match=r"Use `marl-envs train`"):
         train(env, f"{SHORT} {options}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "least"),
+    [
+        ("action=10_to_30 observation=thousands", 0.9),
+        ("action=one_fixed", 0.9),
+        ("action=whole", 0.9),
+        ("end=leaving", 2.7),
+    ],
+)
+def test_it_learns_in_any_unit_and_from_a_late_payout(options, least):
+    line = "--num-envs 32 --steps 2 --frames 2560 --epochs 2 --minibatches 1 --lr 0.01 --device cpu"
+    assert train(PUZZLE, f"{line} {options}")["agents"] > least
+
+
+@pytest.mark.slow
+def test_the_example_of_calling_the_trainer_loads_what_it_trained(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert -100 < mappo.main(frames=1500, compile=False, evaluations=0) < 0

@@ -4,18 +4,15 @@ import pytest
 import torch
 
 import marl_envs as me
-from tutorials import self_play
+from marl_envs import baselines
+from marl_envs.baselines import self_play
+from marl_envs.cli.training import parse
 
 SHORT = "--env pettingzoo:classic/tictactoe --num-envs 4 --steps 10 --frames 160 --hidden 8 --epochs 1 --evaluations 0"
 
 
 def settings(out, line=""):
-    return self_play.parse_args(["--out", str(out), "--device", "cpu", *SHORT.split(), *line.split()])
-
-
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    monkeypatch.setattr(self_play, "plot", lambda *_: None)
+    return parse(["self-play", "--no-compile", "--out", str(out), "--device", "cpu", *SHORT.split(), *line.split()])
 
 
 def playing(choose):
@@ -44,12 +41,12 @@ def test_the_opponent_is_frozen_and_its_moves_teach_nothing(tmp_path, monkeypatc
     seen, update = [], self_play.PPO.update
 
     def watched(ppo, batch, progress, playing):
-        rows = ppo.policy[0].rows(batch.clone(), ppo.args, playing)
+        rows = ppo.policy[0].rows(batch.clone(), ppo.settings, playing)
         seen.append((rows.moves.view(4, 10, 2).any(1), rows.judged.view(4, 10, 2).any(1)))
         return update(ppo, batch, progress, playing)
 
     monkeypatch.setattr(self_play.PPO, "update", watched)
-    policy = self_play.train(settings(tmp_path, "--freeze-every 1 --pool 3"))
+    policy = baselines.train(settings(tmp_path, "--freeze-every 1 --pool 3"))
     assert [rows.tolist() for both in seen for rows in both] == [[[True, False], [False, True]] * 2] * 8
     versions = [*torch.load(tmp_path / "checkpoint.pt")["pool"]["weights"], policy.state_dict()]
     assert len({weights["0.actor_in.weight"].sum().item() for weights in versions}) == len(versions) == 4
@@ -58,7 +55,7 @@ def test_the_opponent_is_frozen_and_its_moves_teach_nothing(tmp_path, monkeypatc
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_stopped_run_ends_with_the_same_weights(tmp_path, monkeypatch, device):
     line = f"--freeze-every 1 --latest 0.2 --save-every 0 --resume --evaluations 1 --eval-episodes 4 --device {device}"
-    alone, update = self_play.train(settings(tmp_path / "alone", line)).state_dict(), self_play.PPO.update
+    alone, update = baselines.train(settings(tmp_path / "alone", line)).state_dict(), self_play.PPO.update
 
     def until_halfway(ppo, batch, progress, playing):
         if progress >= 0.5:
@@ -67,8 +64,8 @@ def test_a_stopped_run_ends_with_the_same_weights(tmp_path, monkeypatch, device)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(self_play.PPO, "update", until_halfway)
-        self_play.train(settings(tmp_path, line))
-    resumed = self_play.train(settings(tmp_path, line)).state_dict()
+        baselines.train(settings(tmp_path, line))
+    resumed = baselines.train(settings(tmp_path, line)).state_dict()
     assert all(resumed[name].equal(alone[name]) for name in alone)
 
 
@@ -77,12 +74,7 @@ def test_it_learns_to_beat_random_play(tmp_path):
     line = (
         "--num-envs 32 --steps 12 --frames 7680 --hidden 64 --epochs 4 --lr 0.005 --evaluations 1 --eval-episodes 100"
     )
-    self_play.train(settings(tmp_path, line))
+    baselines.train(settings(tmp_path, line))
     first, last = json.loads((tmp_path / "evaluations.json").read_text())
     assert sum(first["sampled_win_rate"]) < 55 and sum(last["win_rate"]) > 70
     assert last["win_rate"] == [float(score == 1) for score in last["return"]]
-
-
-def test_a_game_that_is_not_for_two_is_refused(tmp_path):
-    with pytest.raises(SystemExit, match="one group of two players"):
-        self_play.train(settings(tmp_path, "--env pettingzoo:mpe/simple_spread"))
