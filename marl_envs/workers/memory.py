@@ -1,6 +1,5 @@
 """Tensors that several processes see, in memory that has no name and so cannot outlive them."""
 
-import math
 import mmap
 import os
 import sys
@@ -12,10 +11,10 @@ from typing import Any, NoReturn
 
 import torch
 
-Layout = Mapping[Any, tuple[Sequence[int], torch.dtype]]
+from marl_envs.leaves import Form
+from marl_envs.transfer import ALIGNMENT, Packing
 
-# Each tensor starts on a cache line of its own, which also aligns every dtype.
-_ALIGNMENT = 64
+Layout = Mapping[Any, tuple[Sequence[int], torch.dtype]]
 
 
 class SharedTensors:
@@ -34,12 +33,8 @@ class SharedTensors:
     def __init__(self, layout: Layout, handle: int | str | None = None) -> None:
         """To open an existing block, pass `handle`: a descriptor that this object then owns, or on Windows a name."""
         self.layout = {key: (tuple(shape), dtype) for key, (shape, dtype) in layout.items()}
-        spans, end = {}, 0
-        for key, (shape, dtype) in self.layout.items():
-            size = math.prod(shape) * dtype.itemsize
-            spans[key] = slice(end, end + size)
-            end += -(-size // _ALIGNMENT) * _ALIGNMENT
-        self.nbytes = max(end, _ALIGNMENT)
+        packing = Packing(Form(torch.Size(shape), dtype) for shape, dtype in self.layout.values())
+        self.nbytes = max(packing.size, ALIGNMENT)
         self.handle: int | str
         if sys.platform == "win32":
             self.handle = handle or f"marl_envs-{uuid.uuid4().hex}"
@@ -50,10 +45,8 @@ class SharedTensors:
             block = mmap.mmap(self.handle, self.nbytes)
         # Inference tensors would refuse writes once the caller has left that mode.
         with torch.inference_mode(False):
-            raw = torch.frombuffer(block, dtype=torch.uint8)
-            self.tensors: dict[Any, torch.Tensor] = {
-                key: raw[spans[key]].view(dtype).view(shape) for key, (shape, dtype) in self.layout.items()
-            }
+            views = packing.views(torch.frombuffer(block, dtype=torch.uint8))
+        self.tensors: dict[Any, torch.Tensor] = dict(zip(self.layout, views, strict=True))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("SharedTensors can only travel between a WorkerPool and its workers")
@@ -61,42 +54,17 @@ class SharedTensors:
 
 def _reserve(size: int) -> int:
     """Return the descriptor of `size` zeroed bytes that are certain to be there when they are first written."""
-    failures = []
-    for create in (_anonymous_file, _temporary_file):
-        try:
-            descriptor = create()
-        except OSError as error:
-            failures.append(str(error))
-            continue
-        try:
-            _fill(descriptor, size)
-        except OSError as error:
-            failures.append(str(error))
-            os.close(descriptor)
-        else:
-            return descriptor
-    raise MemoryError(
-        f"Could not reserve {size / 2**20:.1f} MiB of shared memory for the workers, in RAM ({failures[0]}) or in the "
-        f"temporary directory ({failures[1]}). Use fewer envs or smaller observations, or point TMPDIR at more room."
-    )
-
-
-def _anonymous_file() -> int:
-    if not hasattr(os, "memfd_create"):
-        raise OSError("this platform has no memfd_create")
-    return os.memfd_create("marl_envs")
-
-
-def _temporary_file() -> int:
-    descriptor, path = tempfile.mkstemp(prefix="marl_envs-")
-    os.unlink(path)
-    return descriptor
-
-
-def _fill(descriptor: int, size: int) -> None:
-    if hasattr(os, "posix_fallocate"):
-        os.posix_fallocate(descriptor, 0, size)
-        return
-    zeros = bytes(min(size, 2**20))
-    while size > 0:
-        size -= os.write(descriptor, zeros[:size])
+    in_ram = hasattr(os, "memfd_create")  # macOS has neither this nor `posix_fallocate`.
+    try:
+        with open(os.memfd_create("marl_envs"), "wb") if in_ram else tempfile.TemporaryFile() as file:
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size)
+            else:
+                file.writelines(bytes(min(2**20, size - start)) for start in range(0, size, 2**20))
+                file.flush()
+            return os.dup(file.fileno())
+    except OSError as error:
+        raise MemoryError(
+            f"Could not reserve {size / 2**20:.1f} MiB of shared memory for the workers "
+            f"({error}). Use fewer envs or smaller observations{'' if in_ram else ', or point TMPDIR at more room'}."
+        ) from error

@@ -1,4 +1,3 @@
-import errno
 import os
 import pickle
 import resource
@@ -56,15 +55,7 @@ def test_it_takes_nothing_from_dev_shm_and_no_file_stays_open():
     assert open_files() <= files
 
 
-def test_a_shortage_falls_back_to_a_file(monkeypatch):
-    def refuse(name):
-        raise OSError(errno.ENOMEM, "Cannot allocate memory")
-
-    monkeypatch.setattr(os, "memfd_create", refuse, raising=False)
-    assert_shared(SharedTensors(LAYOUT))
-
-
-def test_no_room_anywhere_is_an_error_and_not_a_bus_error():
+def test_no_room_is_an_error_and_not_a_bus_error():
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**26, limits[1]))
     try:
