@@ -53,13 +53,6 @@ class Traits(NamedTuple):
     """A subclass overrides `rand_action`, which random play would bypass."""
 
 
-class StepResult(NamedTuple):
-    """A step's results, and the observations after what ended in it has restarted."""
-
-    results: Leaves
-    current: Leaves
-
-
 class Stepper(ABC):
     """Steps, resets and saves one env, on flat leaves. `stepper_of(env)` gives it.
 
@@ -130,13 +123,13 @@ class Stepper(ABC):
             raise
         return self.state.current
 
-    def step_and_reset(self, inputs: Leaves) -> StepResult:
-        """Step, and then restart what has ended."""
+    def step_and_reset(self, inputs: Leaves) -> Leaves:
+        """Step, restart what has ended, and return the step's results. The next observations are in `state`."""
         results = self.step(inputs)
-        if (masks := self.due()) is None:
-            return StepResult(results, self.state.current)
-        results = results | {key: results[key].clone() for key in self.reused_keys}
-        return StepResult(results, self.reset(masks, self.specs.carried_inputs(inputs, results), {}))
+        if (masks := self.due()) is not None:
+            results = results | {key: results[key].clone() for key in self.reused_keys}
+            self.reset(masks, self.specs.carried_inputs(inputs, results), {})
+        return results
 
     def due(self) -> Masks | None:
         """Return the effective masks that restart what has ended, or None if nothing can restart."""

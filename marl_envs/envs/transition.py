@@ -7,7 +7,7 @@ import torch
 from marl_envs.envs.checks import check_action_masks, check_for_nan
 from marl_envs.envs.flat_specs import LOST, FlatSpecs
 from marl_envs.envs.mdp import forget
-from marl_envs.envs.stepper import Stepper, StepResult
+from marl_envs.envs.stepper import Stepper
 from marl_envs.episodes.rules import starting
 from marl_envs.leaves import CPU, Key, Leaves, where
 
@@ -31,10 +31,10 @@ class Transition(NamedTuple):
 def take_step(stepper: Stepper, now: Leaves, reset: bool) -> Transition:
     """Validate the inputs in `now`, step, restart what ended if `reset` is set, and check the results."""
     inputs, acted_on = stepper.validate(now), stepper.state.current
-    results, current = stepper.step_and_reset(inputs) if reset else StepResult(stepper.step(inputs), {})
+    results = stepper.step_and_reset(inputs) if reset else stepper.step(inputs)
     stepper.run.steps += 1
-    restarted = reset and current["done",] is not results["done",]
-    check_results(stepper, results, *[current] * restarted)
+    restarted = reset and stepper.state.current["done",] is not results["done",]
+    check_results(stepper, results, *[stepper.state.current] * restarted)
     if stepper.traits.can_lose_steps and _any_lost(results):
         return Transition(*_without_lost_steps(stepper.specs, acted_on, now, results), inputs, has_lost_steps=True)
     return Transition(now, results, inputs, has_lost_steps=False)

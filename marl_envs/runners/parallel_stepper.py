@@ -15,7 +15,7 @@ from marl_envs.envs.flat_specs import LOST, FlatSpecs, zeros
 from marl_envs.envs.info import with_all_info
 from marl_envs.envs.row_stepper import Arrays
 from marl_envs.envs.run_state import RunState
-from marl_envs.envs.stepper import Call, StepResult
+from marl_envs.envs.stepper import Call
 from marl_envs.episodes.arrays import Masks
 from marl_envs.episodes.levels import name_entry
 from marl_envs.episodes.rules import touched_envs
@@ -80,7 +80,7 @@ class ParallelStepper(RunnerStepper):
         self._whole.write(self._whole.inputs, inputs, self._whole.inputs)
         self._ask(dict.fromkeys(range(len(self._spans)), ("check_inputs",)))
 
-    def step_and_reset(self, inputs: Leaves) -> StepResult:
+    def step_and_reset(self, inputs: Leaves) -> Leaves:
         self._resets_too = True
         try:
             return super().step_and_reset(inputs)
