@@ -23,25 +23,23 @@ open_collectors: "weakref.WeakSet[CollectorBase]" = weakref.WeakSet()
 class BatchSize(NamedTuple):
     """What a collector's batch holds: a number of frames, or a number of whole episodes."""
 
-    frames: int | None
-    episodes: int | None
+    frames_per_batch: int | None
+    episodes_per_batch: int | None
     pad_to: int | None
     max_steps: int
 
     def checked(self, reset_at_each_iter: bool) -> "BatchSize":
-        if self.frames is None and self.episodes is None:
+        frames, episodes, pad_to, max_steps = self
+        if frames is None and episodes is None:
             raise TypeError("A collector needs frames_per_batch, or episodes_per_batch for whole episodes.")
-        if self.frames is not None and self.episodes is not None:
+        if frames is not None and episodes is not None:
             raise ValueError("Give frames_per_batch or episodes_per_batch, not both.")
-        if self.episodes is None and self.pad_to is not None:
+        if episodes is None and pad_to is not None:
             raise ValueError("pad_to pads whole episodes, so it needs episodes_per_batch in place of frames_per_batch.")
-        if self.episodes is not None and reset_at_each_iter:
+        if episodes is not None and reset_at_each_iter:
             raise ValueError("reset_at_each_iter cuts episodes, and episodes_per_batch gives whole ones. Leave it out.")
-        names = ("frames_per_batch", "episodes_per_batch", "pad_to")
-        frames, episodes, pad_to = (
-            None if value is None else checked_count(name, value, 1) for name, value in zip(names, self, strict=False)
-        )
-        return BatchSize(frames, episodes, pad_to, checked_count("max_steps", self.max_steps, 1))
+        given = {name: checked_count(name, value, 1) for name, value in self._asdict().items() if value is not None}
+        return self._replace(**given | {"max_steps": checked_count("max_steps", max_steps, 1)})
 
 
 class CollectorBase(NotPartOfAPolicy, ABC):
@@ -148,13 +146,3 @@ class CollectorBase(NotPartOfAPolicy, ABC):
                 "This collector cannot be saved exactly: it stopped part-way through a batch. "
                 "Take that batch with next(), or drop it with reset()."
             )
-
-
-def steps_per_batch(frames_per_batch: int, envs: int, what: str = "the number of envs") -> int:
-    if frames_per_batch % envs:
-        lower = frames_per_batch // envs * envs
-        raise ValueError(
-            f"frames_per_batch={frames_per_batch} must be a multiple of {what}, {envs}, "
-            f"such as {f'{lower} or ' if lower else ''}{lower + envs}."
-        )
-    return frames_per_batch // envs

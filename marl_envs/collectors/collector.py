@@ -10,7 +10,7 @@ import torch
 from tensordict.nn import InteractionType, interaction_type, set_interaction_type
 
 from marl_envs import rng
-from marl_envs.collectors.base import BatchSize, CollectorBase, ResetOptions, open_collectors, steps_per_batch
+from marl_envs.collectors.base import BatchSize, CollectorBase, ResetOptions, open_collectors
 from marl_envs.collectors.dry_run import undisturbed
 from marl_envs.collectors.episodes import EpisodeRecorder, Frames, padded, piece_length, require_room
 from marl_envs.collectors.fused import FusedRollout
@@ -72,6 +72,9 @@ class Collector(CollectorBase):
     >>> [batch["agents", "observation"].shape for batch in Collector(env, frames_per_batch=10, total_frames=10)]
     [torch.Size([2, 5, 3, 18])]
     """
+
+    _sharers = 1
+    """The number of workers whose frames make up `frames_per_batch`."""
 
     def __init__(
         self,
@@ -390,8 +393,14 @@ class Collector(CollectorBase):
 
     def _new_buffer(self, device: torch.device) -> BatchBuffer:
         specs, frames = self._stepper.specs, self.frames_per_batch
-        length = piece_length(specs) if frames is None else steps_per_batch(frames, specs.batch_size.numel())
-        buffer = BatchBuffer(specs, length, device)
+        envs = specs.batch_size.numel() * self._sharers
+        if frames is not None and frames % envs:
+            lower, where = frames // envs * envs, " in all workers" if self._sharers > 1 else ""
+            raise ValueError(
+                f"frames_per_batch={frames} must be a multiple of the number of envs{where}, {envs}, "
+                f"such as {f'{lower} or ' if lower else ''}{lower + envs}."
+            )
+        buffer = BatchBuffer(specs, piece_length(specs) if frames is None else frames // envs, device)
         dtypes = {name: torch.from_numpy(np.empty(0, kind)).dtype for name, kind in _NOTES.items()}
         buffer.expect({("collector", name): Form(specs.batch_size, dtype) for name, dtype in dtypes.items()})
         return buffer

@@ -79,14 +79,15 @@ class PooledCollector(CollectorBase):
         restart: bool = False,
         start_method: str | None = None,
     ) -> None:
-        self._size = BatchSize(frames_per_batch, episodes_per_batch, pad_to, max_steps).checked(reset_at_each_iter)
-        super().__init__(policy, self._size, total_frames, init_random_frames, policy_state)
+        size = BatchSize(frames_per_batch, episodes_per_batch, pad_to, max_steps).checked(reset_at_each_iter)
+        super().__init__(policy, size, total_frames, init_random_frames, policy_state)
         self._factories = _checked_factories(factories)
         self.num_workers = count = len(self._factories)
         self._restart, self._seeded = restart, seed is not None
         self._seed = secrets.randbits(63) if seed is None else checked_seed(seed)
+        shared = size._asdict() | {"reset_at_each_iter": reset_at_each_iter, "compile": compile}
         self._options = [
-            {"reset_at_each_iter": reset_at_each_iter, "compile": compile, "policy_device": first, "env_device": second}
+            shared | {"policy_device": first, "env_device": second}
             for first, second in zip(_each(policy_device, count), _each(env_device, count), strict=True)
         ]
         self._stacker = BatchStacker(count, resolve_device(storing_device))
@@ -308,7 +309,6 @@ class PooledCollector(CollectorBase):
             WorkerCollector,
             self._factories[index],
             self._copy,
-            size=self._size,
             sharers=self.num_workers if self._sync else 1,
             # A replacement is always seeded, as a factory with a seed of its own would play the same episodes again.
             seed=copy_seed(next_seed(seed), losses) if losses else seed,

@@ -9,7 +9,6 @@ import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
 from marl_envs import rng
-from marl_envs.collectors.base import BatchSize, steps_per_batch
 from marl_envs.collectors.collector import Collector
 from marl_envs.collectors.episodes import frame_forms, joined_frames
 from marl_envs.collectors.policy_copy import PolicyCopy, WorkerPolicyState
@@ -21,7 +20,6 @@ from marl_envs.envs.stepper import Call
 from marl_envs.envs.transition import ROOT_MASK
 from marl_envs.leaves import CPU, Key, Leaves, Nodes
 from marl_envs.moments import Shares, Statistics
-from marl_envs.runners.copies import built
 from marl_envs.runners.lost import added_observations, lost_step, usual_value
 from marl_envs.saving import State
 from marl_envs.specs import EnvSpecs
@@ -82,7 +80,6 @@ class WorkerCollector(Collector):
         factory: Callable[[], EnvBase],
         policy: PolicyCopy,
         *,
-        size: BatchSize,
         sharers: int,
         seed: int,
         seeds_env: bool,
@@ -93,31 +90,14 @@ class WorkerCollector(Collector):
         lost_episodes: dict[Key, Any] | None,
         **options: Any,
     ) -> None:
-        def fitting_env() -> EnvBase:
-            env = built(factory)
-            try:
-                steps_per_batch(size.frames or 0, sharers * env.batch_size.numel(), what)
-            except ValueError:
-                env.close()
-                raise
-            return env
-
-        what = "the number of envs in all workers" if sharers > 1 else "the number of envs in a worker"
-        super().__init__(
-            fitting_env,
-            frames_per_batch=size.frames and max(size.frames // sharers, 1),
-            episodes_per_batch=size.episodes,
-            pad_to=size.pad_to,
-            max_steps=size.max_steps,
-            seed=seed if seeds_env else None,
-            **options,
-        )
+        self._sharers = sharers
+        super().__init__(factory, seed=seed if seeds_env else None, **options)
         for call in settings:
             self.tell_env(call)
         self._stream, self._episodes = rng.IsolatedRng(seed), episodes
         self._shares_memory, self._slot = shares_memory, progress()
         self._last_batch: WorkerBatch | None = None
-        self._restart, self._lost_episodes = restart and size.episodes is None, lost_episodes
+        self._restart, self._lost_episodes = restart and self.episodes_per_batch is None, lost_episodes
         adds = self._restart and not self._stepper.traits.can_lose_steps
         self._added = added_observations(self._stepper.specs) if adds else {}
         self._policy_state, self._generators = WorkerPolicyState(), dict[str, Any]()
