@@ -253,7 +253,9 @@ class PooledCollector(CollectorBase):
     def _recovered(self, index: int, answer: Any) -> bool:
         """Replace a worker if it is lost. Return whether it must be asked again."""
         if isinstance(answer, WorkerError):
-            self._replace(index)
+            self._losses[index] += 1
+            self._pool.replace(index, _CONSEQUENCE, self._builder(index))
+            self._holding.pop(index, None)
         return isinstance(answer, WorkerError)
 
     def _ask(self, index: int) -> None:
@@ -297,11 +299,6 @@ class PooledCollector(CollectorBase):
             self._holding.clear()  # A worker may have failed to open its copy.
             raise
         return [answers[index] for index in range(self.num_workers)]
-
-    def _replace(self, index: int) -> None:
-        self._losses[index] += 1
-        self._pool.replace(index, _CONSEQUENCE, self._builder(index))
-        self._holding.pop(index, None)
 
     def _builder(self, index: int) -> Callable[[], WorkerCollector]:
         seed, losses = copy_seed(self._seed, index), self._losses[index]
@@ -388,13 +385,14 @@ class PooledCollector(CollectorBase):
         """After a load, fetch the workers' statistics, and the episodes and settings that a replacement would need."""
         if self._restart:
             self._open_episodes = self._from_each(lambda index: self._pool.send(index, "open_episodes"))
-            saved = self._settings_of_envs()
+            saved = self._from_envs("save_settings")
             self._settings.pop("loaded", None)
             self._settings["loaded"] = [methodcaller("load_settings", [own]) for own in saved]
-        self._statistics = totals(joined(self._from_each(lambda index: self._pool.send(index, "shares"))))
+        self._statistics = totals(joined(self._from_envs("statistics")))
 
-    def _settings_of_envs(self) -> list[State]:
-        return self._from_each(lambda index: self._pool.send(index, "tell_env", methodcaller("save_settings")))
+    def _from_envs(self, method: str) -> list[Any]:
+        """Return what a method of each worker's stepper returns."""
+        return self._from_each(lambda index: self._pool.send(index, "tell_env", methodcaller(method)))
 
     def _load_progress(self, progress: Progress) -> None:
         seed, episodes = progress.new_seed(self._seed), -(-progress.unused_id // self.num_workers)
@@ -406,7 +404,7 @@ class PooledCollector(CollectorBase):
             self._pool.send(index, "load_progress", envs, copy_seed(seed, index), episodes)
 
         with self._policy_state.loading(self.policy, progress.policy, exact=False), self._pool.starting():
-            options = dealt_options([env["state"] for env in progress.envs], self._settings_of_envs())
+            options = dealt_options([env["state"] for env in progress.envs], self._from_envs("save_settings"))
             self._from_each(send)
             if options:
                 self.set_reset_options(options)

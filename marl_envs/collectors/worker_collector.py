@@ -136,7 +136,7 @@ class WorkerCollector(Collector):
         content = self._packed(self._marked(leaves), last)
         self._lost_episodes = None
         self._last_batch = WorkerBatch(
-            number, content, nodes, self._episodes, self.shares(), places, self.open_episodes()
+            number, content, nodes, self._episodes, self._stepper.statistics(), places, self.open_episodes()
         )
         return self._last_batch
 
@@ -153,9 +153,6 @@ class WorkerCollector(Collector):
         return {
             key: v.clone() if v.dtype == torch.bfloat16 else v.numpy(force=True).copy() for key, v in current.items()
         }
-
-    def shares(self) -> Shares:
-        return self._stepper.statistics()
 
     def save(self, policy: PolicyCopy | None, statistics: Statistics) -> State:
         self._receive(policy)
