@@ -58,7 +58,6 @@ class WorkerPool:
             raise ValueError(f"start_method must be one of {start_methods()} on this platform; got {start_method!r}.")
         self.timeout = math.inf if timeout is None else float(timeout)
         self.start_method = start_method or start_methods()[0]
-        self._builders = list(builders)
         self._at_least, self._given_up = 0.0, False
         self._losses: list[list[float]] = [[] for _ in builders]
         self._warned: set[tuple[str, str, int]] = set()
@@ -168,15 +167,14 @@ class WorkerPool:
         for worker in workers:
             worker.take()
 
-    def replace(self, index: int, consequence: str, builder: Callable[[], Any] | None = None) -> None:
-        """Replace a lost worker with a new one, built by `builder` (by default its last), and wait until it is built.
+    def replace(self, index: int, consequence: str, builder: Callable[[], Any]) -> None:
+        """Replace a lost worker with a new one, built by `builder`, and wait until it is built.
 
         A `RuntimeWarning` describes the fault and ends with the sentence `consequence`. If this worker has been lost
         more than `MAX_RESTARTS` times within ten minutes plus as many timeouts, raise `WorkerError` instead.
         """
         if not self._finalizer.alive or self._given_up:
             raise WorkerError("The workers have been closed.")
-        self._builders[index] = builder or self._builders[index]
         window = _RESTART_WINDOW + (MAX_RESTARTS * self.timeout if self.timeout < math.inf else 0)
         while True:
             old, now = self._workers[index], time.monotonic()
@@ -195,7 +193,7 @@ class WorkerPool:
             )
             new = self._workers[index] = self._start_worker(old.name)
             try:
-                new.build(self._builders[index], START_TIMEOUT)
+                new.build(builder, START_TIMEOUT)
                 if self.result(index, return_faults=True) is None:
                     return
             except BaseException:
@@ -205,7 +203,6 @@ class WorkerPool:
     def close(self) -> None:
         """End every worker within about three seconds, whatever it is doing. May be called again."""
         failures = self._finalizer() or []
-        self._builders.clear()  # They may hold shared memory.
         self._relay_warnings()
         for failure in failures:
             warnings.warn(failure, RuntimeWarning, stacklevel=2)

@@ -373,11 +373,11 @@ def test_a_lost_worker_is_replaced_until_it_has_failed_too_often(pool):
     for _ in range(pool_module.MAX_RESTARTS):
         lose()
         with pytest.warns(RuntimeWarning, match="exit code 1.*restarted.*Work was lost"):
-            pool.replace(1, "Work was lost.")
+            pool.replace(1, "Work was lost.", Runner)
         assert pool.call("nothing") == [None, None]
     lose()
     with pytest.raises(WorkerError, match="exit code 1.*lost 6 times"):
-        pool.replace(1, "Work was lost.")
+        pool.replace(1, "Work was lost.", Runner)
 
 
 def test_rare_failures_do_not_add_up(monkeypatch):
@@ -385,7 +385,7 @@ def test_rare_failures_do_not_add_up(monkeypatch):
     monkeypatch.setattr(pool_module, "MAX_RESTARTS", 1)
     with WorkerPool([Runner], timeout=None) as pool, pytest.warns(RuntimeWarning) as caught:
         for _ in range(3):
-            pool.replace(0, "")
+            pool.replace(0, "", Runner)
     assert len({str(warning.message) for warning in caught}) == 3, "the default filter would hide a repeat"
 
 
