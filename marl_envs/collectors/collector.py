@@ -16,13 +16,7 @@ from marl_envs.collectors.episodes import EpisodeRecorder, Frames, padded, piece
 from marl_envs.collectors.fused import FusedRollout
 from marl_envs.collectors.interrupts import DeferredInterrupt
 from marl_envs.collectors.policies import PolicyParts, placed
-from marl_envs.collectors.resuming import (
-    Progress,
-    exact_state,
-    progress_in,
-    suggesting_inexact_load,
-    suggesting_inexact_save,
-)
+from marl_envs.collectors.resuming import LOAD_HINT, SAVE_HINT, Progress, exact_state, progress_in, suggesting
 from marl_envs.collectors.schedule import MAX_STEPS, EpisodeSchedule
 from marl_envs.envs import EnvBase
 from marl_envs.envs.buffer import BatchBuffer, nest_in_time, policy_forms
@@ -198,7 +192,7 @@ class Collector(CollectorBase):
         }
         if not exact:
             return seal(_SOURCE, state | {"env": self.env.state_dict(exact=False), "exact": False})
-        with suggesting_inexact_save():
+        with suggesting(SAVE_HINT):
             self._require_whole_batch()
             loop, first = self._loop, self._policy_state.first
             if loop is not None:
@@ -229,7 +223,7 @@ class Collector(CollectorBase):
             self._load_progress(progress_in(state_dict))
             return
         state = exact_state(_SOURCE, state_dict)
-        with self._policy_state.loading(self.policy, state["policy"]), suggesting_inexact_load():
+        with self._policy_state.loading(self.policy, state["policy"]), suggesting(LOAD_HINT):
             buffer = self._new_buffer(self._buffer.device)
             buffer.expect(state["forms"])
             self.env.load_state_dict(state["env"])

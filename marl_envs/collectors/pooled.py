@@ -15,13 +15,7 @@ from marl_envs.collectors.base import BatchSize, CollectorBase, ResetOptions, op
 from marl_envs.collectors.interrupts import BackgroundJob
 from marl_envs.collectors.policies import placed
 from marl_envs.collectors.policy_copy import PolicyCopy
-from marl_envs.collectors.resuming import (
-    Progress,
-    exact_state,
-    progress_in,
-    suggesting_inexact_load,
-    suggesting_inexact_save,
-)
+from marl_envs.collectors.resuming import LOAD_HINT, SAVE_HINT, Progress, exact_state, progress_in, suggesting
 from marl_envs.collectors.schedule import MAX_STEPS
 from marl_envs.collectors.stacker import BatchStacker
 from marl_envs.collectors.worker_collector import EnvReport, WorkerBatch, WorkerCollector
@@ -156,7 +150,7 @@ class PooledCollector(CollectorBase):
         """
         self._pause()
         if exact and self._sync:
-            with suggesting_inexact_save():
+            with suggesting(SAVE_HINT):
                 return seal(self._source, self._save())
         return seal(self._source, self._state_with(self._progress_of_workers()) | {"exact": False})
 
@@ -171,10 +165,10 @@ class PooledCollector(CollectorBase):
             self._load_progress(progress_in(state_dict))
             return
         if not self._sync:
-            with suggesting_inexact_load():
+            with suggesting(LOAD_HINT):
                 raise ValueError("An asynchronous collector cannot be resumed exactly: its batches depend on timing.")
         state = exact_state(self._source, state_dict)
-        with self._policy_state.loading(self.policy, state["policy"]), suggesting_inexact_load():
+        with self._policy_state.loading(self.policy, state["policy"]), suggesting(LOAD_HINT):
             with self._pool.starting():
                 self._from_each(lambda index: self._pool.send(index, "check", state["workers"][index]))
             load_or_roll_back(self._restore, state, self._save)

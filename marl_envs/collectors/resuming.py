@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from marl_envs.saving import State, unseal
+from marl_envs.saving import State, readable, unseal
 from marl_envs.seeds import copy_seed, next_seed
 
-_INEXACT = "load_state_dict(state, exact=False) keeps the weights, counters and statistics, and starts new episodes."
+LOAD_HINT = "load_state_dict(state, exact=False) keeps the weights, counters and statistics, and starts new episodes."
+SAVE_HINT = "state_dict(exact=False) saves the weights, counters and statistics alone."
 
 
 class Progress(NamedTuple):
@@ -30,7 +31,7 @@ class Progress(NamedTuple):
 
 
 def progress_in(sealed: Mapping[str, Any]) -> Progress:
-    state = opened(sealed)
+    state = unseal({}, sealed, lambda _: False)
     if "collector" not in sealed["source"]:
         raise ValueError("This state was saved from something different: its collector is absent.")
     workers = [each["state"] for each in state["workers"]] if "workers" in state else [state]
@@ -45,31 +46,18 @@ def progress_in(sealed: Mapping[str, Any]) -> Progress:
     )
 
 
-def opened(sealed: Mapping[str, Any]) -> State:
-    """Return a copy of the state in `sealed`, whatever it was saved from."""
-    return unseal(sealed.get("source", {}) if isinstance(sealed, Mapping) else {}, sealed)
-
-
 def exact_state(source: Mapping[str, str], sealed: Mapping[str, Any]) -> State:
     """Return a copy of the state in `sealed`, or raise if the collector `source` cannot resume from it exactly."""
-    state = opened(sealed)
-    with suggesting_inexact_load():
-        unseal(source, {**sealed, "state": {}})
+    sealed = readable(sealed)
+    with suggesting(LOAD_HINT):
+        state = unseal(source, sealed)
         if not state.get("exact", True):
             raise ValueError("This state holds no open episodes, so it cannot be resumed exactly.")
     return state
 
 
-def suggesting_inexact_load() -> contextlib.AbstractContextManager[None]:
-    return _suggesting(_INEXACT)
-
-
-def suggesting_inexact_save() -> contextlib.AbstractContextManager[None]:
-    return _suggesting("state_dict(exact=False) saves the weights, counters and statistics alone.")
-
-
 @contextlib.contextmanager
-def _suggesting(advice: str) -> Iterator[None]:
+def suggesting(advice: str) -> Iterator[None]:
     """Append `advice` to the message of an error, unless the message already suggests `exact=False`."""
     try:
         yield
