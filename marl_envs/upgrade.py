@@ -8,6 +8,7 @@ import contextlib
 import io
 import itertools
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -101,6 +102,17 @@ def name_watched_weights(weights: State, declared: Iterable[str]) -> State:
     for index, name in enumerate(unsaved):
         weights = {saved.replace(f"policy.<used {index}>", name): value for saved, value in weights.items()}
     return weights
+
+
+def excuses_unsaved_parts(state: State, unsaved: list[str]) -> bool:
+    """Say whether a policy's `state` is of the first release, which found fewer parts. If it is, warn of `unsaved`."""
+    if state.get("may_lack_parts"):
+        warnings.warn(
+            f"The release that saved this state did not find {unsaved[0]}, so {len(unsaved)} of the policy's weights "
+            "and generators keep the values that they have here.",
+            stacklevel=3,
+        )
+    return bool(state.get("may_lack_parts"))
 
 
 def _convert_game(state: State) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -156,8 +155,6 @@ def _require_match(parts: PolicyParts, state: State, exact: bool) -> None:
             )
         loaded = {id(places[name]) for name in saved}
         unsaved += [name for name, value in own.items() if name not in saved and id(value) not in loaded]
-    if unsaved and not state.get("may_lack_parts"):
-        raise ValueError(f"This state was saved with a different policy: only this one has {min(unsaved)}.")
     for name, was in saved_weights.items():
         sized = isinstance(was, Tensor) and isinstance(value := weights[name], Tensor) and not is_lazy(value)
         if sized and (was.shape, was.dtype) != (value.shape, value.dtype):
@@ -165,12 +162,8 @@ def _require_match(parts: PolicyParts, state: State, exact: bool) -> None:
                 f"This state was saved with a different policy: its {name} is {list(was.shape)} {was.dtype}, "
                 f"here it is {list(value.shape)} {value.dtype}."
             )
-    if unsaved:
-        warnings.warn(
-            f"The release that saved this state did not find {unsaved[0]}, so {len(unsaved)} of the policy's weights "
-            "and generators keep the values that they have here.",
-            stacklevel=2,
-        )
+    if unsaved and not upgrade.excuses_unsaved_parts(state, unsaved):
+        raise ValueError(f"This state was saved with a different policy: only this one has {min(unsaved)}.")
 
 
 def _checked(declared: Mapping[str, Any] | None) -> dict[str, Any]:
