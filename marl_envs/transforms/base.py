@@ -15,6 +15,7 @@ from torch import Tensor
 from marl_envs.envs.mdp import same_value
 from marl_envs.episodes.arrays import as_tensor
 from marl_envs.leaves import Key, NestedKey, as_key, owner, placed_on
+from marl_envs.objects.places import refill
 from marl_envs.saving import State, plain_copy
 from marl_envs.specs import EnvSpecs, Spec
 from marl_envs.transforms.context import Context
@@ -223,12 +224,8 @@ def _placed(value: Any, old: Any, device: torch.device) -> Any:
 
 def _refilled(old: Any, value: Any) -> bool:
     """Write `value` into `old` if that is a list, a dict or a parameter, and say whether it was written."""
-    if isinstance(old, list) and isinstance(value, list):
-        old[:] = value
-    elif isinstance(old, dict) and isinstance(value, dict):
-        old.clear()
-        for key, item in value.items():
-            old[key] = item
+    if any(isinstance(old, kind) and isinstance(value, kind) for kind in (list, dict)):
+        refill(old, value)
     elif isinstance(old, torch.nn.Parameter) and isinstance(value, Tensor) and old.shape == value.shape:
         old.detach().copy_(value)
     else:
