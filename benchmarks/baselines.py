@@ -62,7 +62,7 @@ BASELINES = (
         "lbforaging:2s-10x10-3p-3f",
         160_000,
         {
-            "tutorials/qmix.py": 3,
+            "qmix": 3,
             f"benchmarl={BENCHMARL} --algorithm qmix {FORAGING}": 1,
             f"benchmarl_vdn={BENCHMARL} --algorithm vdn {FORAGING}": 3,
         },
@@ -70,12 +70,12 @@ BASELINES = (
     Baseline(
         "tutorials/two_step.py:TwoStep",
         4_000,
-        {f"tutorials/qmix.py {RANDOM_PLAY}": 3, f"vdn=tutorials/qmix.py --mixer vdn {RANDOM_PLAY}": 3},
+        {f"qmix {RANDOM_PLAY}": 3, f"vdn {RANDOM_PLAY}": 3},
     ),
     Baseline(
         "vmas:navigation",
         60_000,
-        {"tutorials/maddpg.py": 3, f"benchmarl={BENCHMARL} --algorithm maddpg --max-steps 100": 3},
+        {"maddpg": 3, f"benchmarl={BENCHMARL} --algorithm maddpg --max-steps 100": 3},
     ),
 )
 

@@ -1,6 +1,6 @@
 """The two-step matrix game, which QMIX solves and VDN cannot.
 
-    python tutorials/qmix.py --env tutorials/two_step.py:TwoStep --frames 4000 --pad-to 2 --epsilon 1 --lmbda 0
+    marl-envs train qmix --env tutorials/two_step.py:TwoStep --frames 4000 --pad-to 2 --epsilon 1 --lmbda 0
 
 First agent 0 chooses one of two matrix games, and then both play it. The safe one pays 7 whatever they do. The other
 pays 8 if both take action 1, and next to nothing otherwise. Under random play no sum of the agents' values fits that

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from marl_envs.baselines.envs import default_options, reference
+from marl_envs.baselines.envs import reference
 from marl_envs.baselines.settings import Settings, merged, read_preset
 from marl_envs.baselines.trainer import Stop, Trainer, run
 
@@ -14,6 +14,9 @@ ALGORITHMS = {
     "mappo": "mappo:Mappo",
     "ippo": "mappo:Ippo",
     "happo": "happo:Happo",
+    "qmix": "qmix:Qmix",
+    "vdn": "qmix:Vdn",
+    "maddpg": "maddpg:Maddpg",
     "self-play": "self_play:SelfPlay",
 }
 """Each algorithm's file in this package, and its class."""
@@ -45,7 +48,7 @@ def configure(algorithm: str, /, **settings: Any) -> Settings:
         settings = merged(common, tables.get(algorithm, {}), settings)
     env = settings.get("env", kind.env)
     env = reference(env) if callable(env) else env
-    return kind.of(merged({"options": default_options(str(env))}, settings, {"env": env, "algorithm": algorithm}))
+    return kind.of(merged({"options": kind.default_options(str(env))}, settings, {"env": env, "algorithm": algorithm}))
 
 
 def train(algorithm: str | Settings, /, *, stop: Stop | None = None, **settings: Any) -> nn.Module:

@@ -17,11 +17,6 @@ _LARGE_STATE = 10_000
 """A state with more numbers than this, and than all observations together, is not worth fetching."""
 
 
-def default_options(id: str) -> dict[str, Any]:
-    options = {"max_steps": 100} if id.startswith("vmas:") else {}  # Most scenarios never end by themselves.
-    return options | ({"n_agents": 3} if id == "vmas:navigation" else {})
-
-
 def reference(factory: Callable[..., Any]) -> str:
     """Return the id of a function or class that builds an env. A run saves the id, and workers import it."""
     name, module = getattr(factory, "__qualname__", "<>"), inspect.getmodule(factory)

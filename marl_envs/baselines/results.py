@@ -18,7 +18,6 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 import marl_envs as me
-from marl_envs.baselines.envs import default_options
 from marl_envs.baselines.evaluation import Scores
 from marl_envs.baselines.settings import Settings
 
@@ -41,7 +40,7 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
 
 def default_folders(settings: Settings) -> Iterator[Path]:
     """Yield the names for a run with no `out`: `runs/<env>-<options>-<algorithm>-<seed>`, and then with -2, -3..."""
-    usual = default_options(settings.env).items()
+    usual = settings.default_options(settings.env).items()
     options = "-".join(f"{key}={value}" for key, value in sorted(settings.options.items()) if (key, value) not in usual)
     options = options if len(options) <= 60 else f"{options[:50]}-{zlib.crc32(options.encode()):08x}"
     name = re.sub(r"[^\w.=]+", "-", f"{settings.env[-100:]}-{options}-{settings.label}-{settings.seed}").lstrip("-.")

@@ -109,6 +109,12 @@ class Settings:
         """Whether a critic or a mixer reads the whole env."""
         return True
 
+    @staticmethod
+    def default_options(id: str) -> dict[str, Any]:
+        """Return the options that the env `id` gets unless it is given others."""
+        options = {"max_steps": 100} if id.startswith("vmas:") else {}  # Most scenarios never end by themselves.
+        return options | ({"n_agents": 3} if id == "vmas:navigation" else {})
+
     def wrap(self, env: me.EnvBase) -> me.EnvBase:
         """Add the transforms that the algorithm needs, in training and in evaluation."""
         return me.TransformedEnv(env, me.TeamReward(existing="add")) if self.team_reward else env

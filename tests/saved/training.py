@@ -3,7 +3,6 @@
 `python -m tests.saved.training` records the runs that have no file yet. Never rewrite one.
 """
 
-import importlib
 import os
 import shutil
 import tempfile
@@ -31,12 +30,11 @@ def final_weights(name, out):
     """Run the script to its end, from the checkpoint in `out` if there is one."""
     script, line = RUNS[name]
     words = [*line.split(), "--device", "cpu", "--resume", "--out", str(out)]
-    if script in baselines.ALGORITHMS:
-        baselines.train(parse([script, *words]))
-    else:
-        importlib.import_module(f"tutorials.{script}").main(words)
+    baselines.train(parse([script, *words]))
     saved = torch.load(out / "checkpoint.pt")
-    return dict(saved["target"] if "target" in saved else saved["policy"])
+    if "target" in saved:  # QMIX's head has since been wrapped.
+        return {name.replace("head.logits.", "head."): value for name, value in saved["target"].items()}
+    return dict(saved["policy"])
 
 
 def record(name, out):
