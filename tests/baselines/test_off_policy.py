@@ -45,7 +45,7 @@ def batched(game):
 
 
 def play(env, pad_to=5, mixer="vdn", values=(10.0, 1.0, 5.0)):
-    """One greedy episode in each env, by agents whose Q-values are `values` whatever they see. One that left is worth 0."""
+    """A greedy episode in each env, by agents whose Q-values are always `values`. One that has left is worth 0."""
     settings = baselines.configure(mixer, hidden=8, device="cpu")
     env = settings.wrap(env)
     team = qmix.Team(env, settings).eval()
