@@ -142,7 +142,7 @@ def by_side(algorithms: Algorithms) -> dict[str, Algorithms]:
     opposed = any(a != b for record in records for a, b in itertools.pairwise(returns(record).values()))
 
     def plain(record: Record, side: str, sides: list[str]) -> Record:
-        own = {_split(key)[1]: value for key, value in record.items() if _split(key)[0] == side}
+        own = {name: record[key] for name, key in _own_keys(record, side).items()}
         if not opposed:  # Groups that are paid alike each stand for the whole team.
             return own | record
         return {key: value for key, value in record.items() if _split(key)[0] not in sides} | own
@@ -157,6 +157,12 @@ def by_side(algorithms: Algorithms) -> dict[str, Algorithms]:
     return dict(sorted(split.items()))
 
 
+def _own_keys(record: Record, side: str) -> dict[str, str]:
+    """Return the key of each metric of a side, or of a team that it is in, by its plain name."""
+    keys = sorted((key for key in record if f"{side}/".startswith(f"{_split(key)[0]}/")), key=len)
+    return {_split(key)[1]: key for key in keys}
+
+
 def _split(key: str) -> tuple[str, str]:
     """Split `sampled_red/return` into `red` and `sampled_return`."""
     side, _, metric = key.removeprefix("sampled_").rpartition("/")
@@ -169,7 +175,7 @@ def read_curves(root: str | os.PathLike[str], metrics: Sequence[str] = ("return"
 
 
 def curves(results: Results, metrics: Sequence[str]) -> list[Curve]:
-    found: list[Curve] = []
+    found: dict[tuple[str, str, str], Curve] = {}  # Sides may share a metric, such as the episodes' length.
     for task in results:
         known: set[str] = set()
         for side, algorithms in by_side(results[task]).items():
@@ -177,17 +183,20 @@ def curves(results: Results, metrics: Sequence[str]) -> list[Curve]:
             known |= (shared := set.intersection(*map(set, lasts)) - {"frames"})
             wanted = (_split(key)[1] if _split(key)[0] == side else key for key in metrics)
             if metric := next((key for key in wanted if key in shared), None):
-                found += [_curve(task, side, metric, name, seeds) for name, seeds in algorithms.items()]
-        if not found or found[-1].task != task:
+                for name, seeds in algorithms.items():
+                    label = _own_keys(results[task][name][0]["evaluations"][-1], side).get(metric, metric)
+                    numbers = [seed["seed"] for seed in seeds]
+                    found[task, label, name] = Curve(task, label, name, numbers, *_columns(seeds, metric), side)
+        if not any(key[0] == task for key in found):
             raise ValueError(
                 f"The runs on {task} share no metric {' or '.join(metrics)}, only {', '.join(sorted(known))}. "
                 "Name one of those too."
             )
-    return found
+    return list(found.values())
 
 
-def _curve(task: str, side: str, metric: str, algorithm: str, seeds: list[Record]) -> Curve:
-    """Take the mean over each evaluation's episodes. Seeds with more evaluations than others are thinned evenly."""
+def _columns(seeds: list[Record], metric: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return a curve's frames, scores and seconds. Seeds with more evaluations than others are thinned evenly."""
     scored = [[record for record in seed["evaluations"] if metric in record] for seed in seeds]
     count = min(map(len, scored))
     kept = [[own[i] for i in np.linspace(len(own) - 1, 0, count).round().astype(int)[::-1]] for own in scored]
@@ -195,8 +204,7 @@ def _curve(task: str, side: str, metric: str, algorithm: str, seeds: list[Record
         np.array([[np.mean(record.get(key, np.nan)) for record in own] for own in kept])
         for key in ("frames", metric, "seconds")
     )
-    label = f"{side}/{metric}" if side else metric
-    return Curve(task, label, algorithm, [seed["seed"] for seed in seeds], frames.mean(0), scores, seconds, side)
+    return frames.mean(0), scores, seconds
 
 
 def row(curve: Curve) -> Row:

@@ -90,6 +90,13 @@ def test_opposing_teams_are_reported_apart_and_groups_that_are_paid_alike_togeth
     assert last == {"length": [9], "return": [3], "sampled_return": [2]}
 
 
+def test_a_metric_of_a_team_or_of_the_whole_game_is_given_once_under_its_own_name():
+    record = {"red/a/return": 1, "red/b/return": 2, "blue/return": 3, "red/win_rate": 1, "blue/win_rate": 0}
+    results = {"war": {"x": runs([record | {"length": 9}])}}
+    assert [(row.metric, row.iqm) for row in rows(results, "win_rate")] == [("blue/win_rate", 0), ("red/win_rate", 1)]
+    assert [(row.metric, row.iqm) for row in rows(results, "length")] == [("length", 9)]
+
+
 def test_marl_eval_gets_the_same_metrics_throughout_and_no_comma_in_a_name():
     results = {"sim:a/b n=2": {"x n=[1,2]": runs([0, {"return": [0, 4], "cut": [1, 0]}]), "y": runs([1, 2])}}
     assert report.marl_eval(results)["sim"]["a/b n=2"]["x n=[1;2]"]["seed_0"] == {
