@@ -9,7 +9,17 @@ import torch
 from tensordict import TensorDictBase
 
 import marl_envs as me
-from marl_envs.baselines.networks import Key, acting_groups, image_specs, leaves, paying_levels, shrink, shrunk_shape
+from marl_envs.baselines.networks import (
+    Key,
+    acting_groups,
+    channel_bounds,
+    channel_shape,
+    image_specs,
+    leaves,
+    paying_levels,
+    shrink,
+    shrunk_shape,
+)
 from marl_envs.baselines.settings import Settings
 
 _CAN_OMIT_STATE = ("lbforaging:", "mamujoco:", "overcooked:", "pettingzoo:", "rware:", "smax:")
@@ -92,7 +102,7 @@ class Trim(me.Transform):
             spec = specs.observation_spec[key]
             smaller = (*spec.shape[: -len(shape)], *shrunk_shape(shape, self.size))
             if isinstance(spec, me.Bounded):
-                low, high = spec.low[0].min().item(), spec.high[0].max().item()
+                low, high = (each.view(channel_shape(shape)) for each in channel_bounds(spec, shape))
                 specs.observation_spec[key] = me.Bounded(low, high, smaller, spec.dtype, device=specs.device)
             else:
                 specs.observation_spec[key] = type(spec)(smaller, spec.dtype, device=specs.device)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -124,6 +124,16 @@ def planes(images: Tensor, shape: Sequence[int]) -> Tensor:
     return images.reshape(-1, math.prod(shape) // math.prod(images.shape[-2:]), *images.shape[-2:])
 
 
+def channel_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """Return the shape of a value for each channel, which broadcasts over an image of `shape`."""
+    return (*shape[:-3], 1, 1, shape[-1]) if _has_channels_last(shape) else (*shape[:-2], 1, 1)
+
+
+def channel_bounds(spec: me.Bounded, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Return the least and the greatest value that each channel of an image is declared to have, `[channels]`."""
+    return planes(spec.low[0], shape).amin((0, 2, 3)), planes(spec.high[0], shape).amax((0, 2, 3))
+
+
 def shrunk_shape(shape: Sequence[int], size: int) -> tuple[int, ...]:
     """Return the shape of an image whose longer side has been brought down to `size`."""
     first = len(shape) - 2 - _has_channels_last(shape)
@@ -140,13 +150,8 @@ def shrink(images: Tensor, shape: Sequence[int], size: int) -> Tensor:
     given, sides = planes(images, shape), smaller[-3:-1] if last else smaller[-2:]
     is_quick = given.dtype == torch.uint8 and given.is_cpu and not torch.compiler.is_exporting()
     result = nn.functional.interpolate(given if is_quick else given.float(), sides, mode="bilinear", antialias=True)
-    result = (
-        result
-        if is_quick or images.is_floating_point()
-        else result.ceil()
-        if given.dtype == torch.bool
-        else result.round()
-    )
+    if not is_quick and not images.is_floating_point():
+        result = result.ceil() if given.dtype == torch.bool else result.round()
     result = result.to(images.dtype).reshape(*images.shape[: -len(shape)], *shape[:-3], -1, *sides)
     return (result.movedim(-3, -1) if last else result).reshape(*images.shape[: -len(shape)], *smaller)
 
@@ -157,8 +162,8 @@ class Image(NamedTuple):
     shape: torch.Size
     copies: int
     """How many of it there are: a critic may see one for each agent."""
-    range: tuple[float, float] | None
-    """The values that it is declared to lie between, if any."""
+    range: Tensor | None
+    """The values that it is declared to lie between, if any: `[2, channels]`, or `[2, 1]` for all channels."""
 
 
 class Reader:
@@ -167,7 +172,7 @@ class Reader:
     def __init__(self, specs: me.Composite, keys: list[Key], ndim: int, settings: Settings) -> None:
         self.axes, self.legacy, self.image_size = ndim - 1, settings.legacy, settings.image_size
         self.images = {
-            key: Image(shape, spec.shape[ndim : -len(shape)].numel(), self._range(spec))
+            key: Image(shape, spec.shape[ndim : -len(shape)].numel(), self._range(spec, shape))
             for key, (shape, spec) in image_specs(specs, keys, settings).items()
         }
         read = {name: spec for key in keys for name, spec in leaves(specs, key).items()}
@@ -176,11 +181,13 @@ class Reader:
         """The number of values of each that is an index, and 0 for the others."""
         self.width = sum(self.shapes[key].numel() * (values or 1) for key, values in self.vectors.items())
 
-    def _range(self, spec: Any) -> tuple[float, float] | None:
+    def _range(self, spec: Any, shape: torch.Size) -> Tensor | None:
         if isinstance(spec, me.Bounded) and not self.legacy:
-            low, high = float(spec.low[0].min()), float(spec.high[0].max())
-            return (low, high) if 0 < high - low < 2**16 else None  # A wider one is the dtype's, and says nothing.
-        return (0, 255) if spec.dtype == torch.uint8 else (0, 1) if self.legacy or isinstance(spec, me.Binary) else None
+            bounds = torch.stack(channel_bounds(spec, shape)).float()
+            return bounds if bounds.diff(dim=0).max() < 2**15 - 1 else None  # A dtype's own limits say nothing.
+        if spec.dtype == torch.uint8 or self.legacy or isinstance(spec, me.Binary):
+            return torch.tensor([[0.0], [255.0 if spec.dtype == torch.uint8 else 1.0]])
+        return None
 
     def __call__(self, data: TensorDictBase) -> list[Tensor]:
         """Return the row, `[..., width]`, followed by the images."""
@@ -208,7 +215,8 @@ class Scaling(learn.ValueNorm):
     """Brings what a `Reader` gives to order 1, so that a network learns the same in any unit.
 
     Each feature of the row gets mean 0 and variance 1. One that seldom varies is magnified to no more than 20 times
-    its range, and one that has not varied yet is 0. An image with no declared range is divided by its largest value.
+    its range, and one that has not varied yet is 0. In an image with no declared range, each channel is divided by
+    its largest value.
     """
 
     low: Tensor
@@ -220,26 +228,32 @@ class Scaling(learn.ValueNorm):
     def __init__(self, reader: Reader) -> None:
         super().__init__(min_std=0.05, shape=[reader.width])
         self.legacy = reader.legacy
-        self.unbounded = [image.range is None for image in reader.images.values()]
+        self.unbounded = {i: image.shape for i, image in enumerate(reader.images.values()) if image.range is None}
+        self.channels = [math.prod(channel_shape(shape)) for shape in self.unbounded.values()]
         if not self.legacy:
             for name, start in {"low": math.inf, "high": -math.inf, "shift": 0.0, "gain": 0.0}.items():
                 self.register_buffer(name, torch.full([reader.width], start))
-            self.register_buffer("peaks", torch.zeros(len(reader.images)))
+            self.register_buffer("peaks", torch.zeros(sum(self.channels)))
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         row, *images = inputs
         if self.legacy:
             return [self.normalize(row), *images]
-        for i in (i for i, unbounded in enumerate(self.unbounded) if unbounded):
-            images[i] = images[i] * self.peaks[i].reciprocal().where(self.peaks[i] > 0, 0)
+        for i, shape, peaks in self._peaks():
+            gain = peaks.reciprocal().where(peaks > 0, 0).view(channel_shape(shape))
+            images[i] = (images[i] * gain).clamp(-10, 10)
         return [((row - self.shift) * self.gain).clamp(-10, 10), *images]
+
+    def _peaks(self) -> Iterator[tuple[int, torch.Size, Tensor]]:
+        for n, (i, shape) in enumerate(self.unbounded.items()):
+            yield i, shape, self.peaks.narrow(0, sum(self.channels[:n]), self.channels[n])
 
     @torch.no_grad()
     def update(self, inputs: list[Tensor], mask: Tensor | None = None) -> None:  # type: ignore[override]
         """Take in what the reader gave, where `mask` is True."""
         row, *images = inputs
-        for i in (i for i, unbounded in enumerate(self.unbounded) if unbounded):
-            self.peaks[i] = self.peaks[i].maximum(images[i].abs().max())
+        for i, shape, peaks in self._peaks():
+            peaks.copy_(peaks.maximum(planes(images[i], shape).abs().amax((0, 2, 3))))
         row = row.flatten(0, -2) if mask is None or mask.all() else row.flatten(0, -2)[mask.flatten()]
         if not row.numel():
             return
@@ -254,11 +268,17 @@ class Scaling(learn.ValueNorm):
 
 
 class Convolution(nn.Module):
-    """Scales an image by its declared range, and reduces it to at most 64 cells of 32 channels."""
+    """Scales each channel of an image by its declared range, and reduces it to at most 64 cells of 32 channels."""
+
+    low: Tensor | None
+    span: Tensor
 
     def __init__(self, image: Image, legacy: bool) -> None:
         super().__init__()
-        self.shape, (self.low, self.high) = image.shape, image.range or (0, 1)
+        self.shape = image.shape
+        low, high = (torch.tensor([0.0, 1.0]) if image.range is None else image.range).view(2, -1, 1, 1)
+        self.register_buffer("low", low.clone() if low.any() else None, persistent=False)
+        self.register_buffer("span", (high - low).where(high > low, 1), persistent=False)
         channels, *sides = planes(torch.empty(image.shape, device="meta"), image.shape).shape[1:]
         is_large = min(sides) >= 32 or (not legacy and min(sides) >= 8 and math.prod(sides) >= 32**2)
         kernel, stride = (8, 4) if is_large else (3, 1)
@@ -273,7 +293,7 @@ class Convolution(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """Return `[images, features]`, however many axes hold the images."""
         images = planes(images, self.shape).float()
-        return self.layers((images - self.low if self.low else images) / (self.high - self.low)).flatten(1)
+        return self.layers((images if self.low is None else images - self.low) / self.span).flatten(1)
 
 
 class Encoder(nn.Linear):

@@ -15,6 +15,11 @@ def _half_lit(bit, *sides, channels=()):
     return lit[..., None].expand(*lit.shape, *channels) if channels else lit
 
 
+def _beside_a_loud_channel(bit, side):
+    lit = _half_lit(bit, side, side).float()
+    return torch.stack([lit, torch.full_like(lit, 10_000)], -1)
+
+
 # The spec for agents of a shape, and how it shows their bits.
 OBSERVATIONS = {
     "vector": (lambda s: me.Bounded(0, 1, (*s, 1)), lambda bit: bit[..., None].float()),
@@ -27,7 +32,14 @@ OBSERVATIONS = {
         lambda bit: TensorDict(bit=bit[..., None].bool(), blank=torch.ones(*bit.shape, 2, 2), batch_size=bit.shape),
     ),
     "grid": (lambda s: me.Bounded(0, 1, (*s, 8, 8), torch.uint8), lambda bit: _half_lit(bit, 8, 8).byte()),
-    "heat_map": (lambda s: me.Unbounded((*s, 1, 8, 8)), lambda bit: 1e4 * _half_lit(bit, 8, 8).unsqueeze(-3)),
+    "heat_map": (
+        lambda s: me.Unbounded((*s, 2, 8, 8)),
+        lambda bit: 1e4 * _beside_a_loud_channel(bit, 8).movedim(-1, -3),
+    ),
+    "mixed_channels": (
+        lambda s: me.Bounded(0, [1, 10_000], (*s, 12, 12, 2)),
+        lambda bit: _beside_a_loud_channel(bit, 12),
+    ),
     "picture": (
         lambda s: me.Bounded(0, 255, (*s, 20, 16, 3), torch.uint8),
         lambda bit: 255 * _half_lit(bit, 20, 16, channels=[3]).byte(),

@@ -20,10 +20,14 @@ KINDS = {
 }
 
 _PPO = {"steps": 2, "frames": 1536, "epochs": 2, "minibatches": 1, "lr": 0.02, "anneal_lr": False}
+_REPLAY = {"frames": 384, "updates": 5, "batch_size": 64, "lr": 0.01, "tau": 0.3}
 SETTINGS = {
     "mappo": _PPO,
     "ippo": _PPO,
     "happo": _PPO,
+    "qmix": _REPLAY | {"pad_to": 4, "epsilon": 0.5},
+    "vdn": _REPLAY | {"pad_to": 4, "epsilon": 0.5},
+    "maddpg": _REPLAY | {"steps": 1},
     "self-play": _PPO | {"blunders": 0},
 }
 
@@ -33,7 +37,12 @@ def other_actions(*taken):
 
 
 # What each trainer refuses, with a word that the refusal must have. None takes a vector of rewards.
+_ONE_GROUP = dict.fromkeys(["groups=0", "groups=2"], "one group")
+_DISCRETE = other_actions("choice", "masked_choice", "one_hot", "dials", "bits")
 REFUSED = {
+    "qmix": _DISCRETE | _ONE_GROUP,
+    "vdn": _DISCRETE | _ONE_GROUP,
+    "maddpg": other_actions("box", "10_to_30", "one_fixed") | _ONE_GROUP,
     "self-play": other_actions("choice", "masked_choice")
     | dict.fromkeys(["reward=team", "end=leaving,reward=team"], "a reward for each player")
     | dict.fromkeys(["groups=0", "groups=2"], "one group of two"),
