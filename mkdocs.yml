@@ -62,6 +62,8 @@ nav:
       - runners.md
       - collectors.md
       - learning.md
+      - training.md
+      - experiments.md
       - baselines.md
       - resume.md
       - gpu.md

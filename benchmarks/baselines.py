@@ -1,4 +1,4 @@
-"""Make every run of docs/baselines.md, with its table and curves.
+"""Make the short runs of docs/baselines.md, which set our trainers beside BenchMARL's.
 
     python -m benchmarks.baselines
     python -m benchmarks.baselines --only two_step navigation
@@ -22,23 +22,16 @@ class Baseline(NamedTuple):
     scripts: dict[str, int]
 
 
-def mappo(task: str, frames: int, flags: str, peer_seeds: int = 1) -> Baseline:
+def mappo(task: str, frames: int, flags: str) -> Baseline:
     """Our MAPPO and BenchMARL's, which take the same flags."""
-    scripts = {f"mappo {flags}": 3, f"benchmarl=benchmarks/benchmarl_mappo.py {flags}": peer_seeds}
+    scripts = {f"mappo {flags}": 3, f"benchmarl=benchmarks/benchmarl_mappo.py {flags}": 1}
     return Baseline(task, frames, scripts)
 
 
 BENCHMARL = "benchmarks/benchmarl_baseline.py"
-FORAGING = "--max-steps 50 --eval-episodes 64"
 RANDOM_PLAY = "--pad-to 2 --epsilon 1 --lmbda 0"
 
 BASELINES = (
-    mappo(
-        "lbforaging:Foraging-8x8-2p-2f-coop",
-        120_000,
-        "--team-reward --steps 50 --epochs 4 --lmbda 0.9 --eval-episodes 60",
-        peer_seeds=3,
-    ),
     mappo("pettingzoo:mpe/simple_speaker_listener", 120_000, "--eval-episodes 60"),
     mappo("vmas:balance", 120_000, "--eval-episodes 60"),
     mappo(
@@ -57,15 +50,6 @@ BASELINES = (
         "pettingzoo:classic/connect_four",
         153_600,
         {"self-play --evaluations 2 --eval-episodes 300": 3},
-    ),
-    Baseline(
-        "lbforaging:2s-10x10-3p-3f",
-        160_000,
-        {
-            "qmix": 3,
-            f"benchmarl={BENCHMARL} --algorithm qmix {FORAGING}": 1,
-            f"benchmarl_vdn={BENCHMARL} --algorithm vdn {FORAGING}": 3,
-        },
     ),
     Baseline(
         "tutorials/two_step.py:TwoStep",

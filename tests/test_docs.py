@@ -1,3 +1,4 @@
+import json
 import re
 import runpy
 import shlex
@@ -9,8 +10,7 @@ import pytest
 
 import marl_envs as me
 import marl_envs_adapters
-from marl_envs import cli
-from tutorials import simple_mappo
+from marl_envs import baselines, cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,13 +45,17 @@ def test_the_examples_run(page, folder):
 
 
 @pytest.mark.slow
-def test_the_commands_of_getting_started_check_and_train_its_game(folder):
+def test_the_commands_of_getting_started_take_its_game_to_a_table(folder, capfd):
     write_examples(page := ROOT / "docs" / "getting-started.md", folder)
-    lines = "".join(examples(page, "sh")).splitlines()
-    _, check, inspect, train = (shlex.split(line, comments=True) for line in lines)
-    assert cli.main(check[1:]) == cli.main(inspect[1:]) == 0
-    assert train[1] == "tutorials/simple_mappo.py"
-    assert simple_mappo.main([*train[2:], "--device", "cpu"])["agents"] > 0.9
+    results = {}
+    for line in "".join(examples(page, "sh")).splitlines()[1:]:
+        _, *words = shlex.split(line, comments=True)
+        assert cli.main([*words, "--json"]) == 0
+        results[words[0]] = json.loads(capfd.readouterr().out)
+    assert list(results) == ["check", "inspect", "train", "eval", "sweep", "crossplay"]
+    assert results["train"]["scores"]["win_rate"] > 0.9 and results["eval"]["scores"]["win_rate"] > 0.9
+    assert [(row["algorithm"], row["iqm"] > 0.9) for row in results["sweep"]["rows"]] == [("happo", 1), ("mappo", 1)]
+    assert min(map(min, results["crossplay"]["returns"]["robot_0"])) > 0.8
 
 
 def test_links_lead_somewhere():
@@ -65,7 +69,7 @@ def test_the_site_builds_with_every_public_name_and_needs_no_network(tmp_path):
     built = subprocess.run([sys.executable, "-m", "mkdocs", "build", "-d", tmp_path], cwd=ROOT, capture_output=True)
     assert built.returncode == 0, built.stderr.decode()
     anchors = set(re.findall(r'id="([\w.]+)"', (tmp_path / "reference.html").read_text()))
-    modules = (me, me.learn, marl_envs_adapters)
+    modules = (me, me.learn, baselines, marl_envs_adapters)
     public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
     members = {f"marl_envs.{name}" for name in ("EnvBase._step", "EnvBase.specs", "RayCollector.state_dict")}
     assert not (public | members) - anchors

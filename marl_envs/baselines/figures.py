@@ -33,15 +33,15 @@ _COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.2, 1, 1.2)))
 
 
-def curves(curves: Sequence[Curve], published: Mapping[str, float] | None = None) -> Figure:
-    """Draw a panel for each task and side, and one for all tasks where they can be pooled.
+def curves(curves: Sequence[Curve], published: Mapping[str, float] | None = None, pooled: bool = True) -> Figure:
+    """Draw a panel for each task and side, and one for all tasks where they can be `pooled`.
 
     A line is the interquartile mean over seeds, in its 95% interval. `published` gives a task a level line.
     """
     panels: dict[tuple[str, str, str], dict[str, tuple[np.ndarray, list[np.ndarray]]]] = defaultdict(dict)
     for curve in curves:
         panels[curve.task, "frames", curve.metric][curve.algorithm] = curve.frames, [curve.scores]
-    for name, tasks in normalized(curves).items():
+    for name, tasks in normalized(curves if pooled else ()).items():
         share = np.linspace(0, 100, tasks[0].shape[1])
         panels[f"{len(tasks)} tasks pooled", "% of the run", "score, scaled from 0 to 1"][name] = share, tasks
     names = sorted({curve.algorithm for curve in curves})

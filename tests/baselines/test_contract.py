@@ -18,6 +18,7 @@ KINDS = {
     "groups=2": {"groups": 2},
     "state=1000": {"state": 1000},
 }
+IMAGES = ("grid", "heat_map", "mixed_channels", "picture")
 
 _PPO = {"steps": 2, "frames": 1536, "epochs": 2, "minibatches": 1, "lr": 0.02, "anneal_lr": False}
 _REPLAY = {"frames": 384, "updates": 5, "batch_size": 64, "lr": 0.01, "tau": 0.3}
@@ -27,7 +28,7 @@ SETTINGS = {
     "happo": _PPO,
     "qmix": _REPLAY | {"pad_to": 4, "epsilon": 0.5},
     "vdn": _REPLAY | {"pad_to": 4, "epsilon": 0.5},
-    "maddpg": _REPLAY | {"steps": 1},
+    "maddpg": _REPLAY | {"steps": 1, "frames": 768},
     "self-play": _PPO | {"blunders": 0},
 }
 
@@ -56,8 +57,13 @@ def test_it_learns_or_refuses_by_name(algorithm, kind, tmp_path):
     options = {"action": "box" if algorithm == "maddpg" else "choice"} | KINDS[kind]
     common = {"num_envs": 32, "hidden": 16, "image_size": 8, "evaluations": 0, "compile": False, "device": "cpu"}
     settings = baselines.configure(algorithm, env=PUZZLE, options=options, out=tmp_path, **common | SETTINGS[algorithm])
+    replays = hasattr(settings, "updates")
     if options.get("end") == "leaving":  # Only one step in four teaches anything.
-        settings = settings.replace(frames=2 * settings.frames)
+        more = {"updates": 15} if replays else {"epochs": 3, "lr": 0.01}
+        settings = settings.replace(frames=3072, **more | ({"steps": 4} if hasattr(settings, "steps") else {}))
+    if options.get("observation") in IMAGES:  # Convolutions need the default learning rate.
+        more = {"hidden": 32, "noise": 0.7, "batch_size": 32, "updates": 10} if algorithm == "maddpg" else {}
+        settings = settings.replace(lr=2e-3, frames=settings.frames if replays else 640, **more)
     if word := ({"reward=vector": "reward.* vector"} | REFUSED.get(algorithm, {})).get(kind):
         with pytest.raises(ValueError, match=word):
             baselines.train(settings)
