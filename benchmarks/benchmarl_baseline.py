@@ -15,7 +15,7 @@ import torch
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import marl_envs as me
-from marl_envs.cli.options import option_value
+from marl_envs.option_texts import option_value
 from marl_envs_adapters.bridges.benchmarl import MarlEnvsTask
 
 # isort: split

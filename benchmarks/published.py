@@ -116,7 +116,7 @@ class Outcome(NamedTuple):
     def cells(self) -> list[str]:
         curve, number = self.curve, ("{:.1f}" if self.task.published > 1 else "{:.2f}").format
         means, last, seconds = curve.scores.mean(0), curve.scores[:, -1], curve.seconds.mean(0)
-        costs = [f"{frames / 1e6:.1f}M frames, {each:.0f} s" for frames, each in zip(curve.frames, seconds, strict=True)]
+        costs = [f"{frames / 1e6:.1f}M frames, {cpu:.0f} s" for frames, cpu in zip(curve.frames, seconds, strict=True)]
         return [
             self.task.algorithm.upper(),
             self.task.env,

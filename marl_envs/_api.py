@@ -8,6 +8,7 @@ from marl_envs.memory import require_memory as require_memory
 from marl_envs.registry import has_torch_backend as has_torch_backend
 from marl_envs.registry import is_natively_batched as is_natively_batched
 from marl_envs.registry import make as make
+from marl_envs.registry import parse_options as parse_options
 from marl_envs.runners import *  # noqa: F403
 from marl_envs.specs import *  # noqa: F403
 from marl_envs.transforms import *  # noqa: F403

@@ -1,16 +1,19 @@
 """Makes an env from its id."""
 
+import contextlib
 import difflib
 import functools
 import operator
 import pkgutil
 import re
 import warnings
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
 from marl_envs.envs import EnvBase
 from marl_envs.factories import Factory
+from marl_envs.option_texts import is_bare_text, option_value
 from marl_envs.options import parameters, simulator_options
 from marl_envs.runners import ParallelEnv, SerialEnv
 
@@ -110,6 +113,27 @@ def adapters() -> list[str]:
 def load_adapter(name: str) -> Any:
     """Return the class that an installed package registered under `name`."""
     return entry_points(group=_GROUP)[name].load()
+
+
+def parse_options(id: str, texts: Mapping[str, str]) -> dict[str, Any]:
+    """Read options that were typed as text, as the command line does, and return them as `make` takes them.
+
+    >>> parse_options("smax:3m", {"max_steps": "20"})
+    {'max_steps': 20}
+    """
+    declared = parameters(find_adapter(id, "torch" if texts.get("backend") == "torch" else None)[0])
+    # A word such as `no` is text or a boolean depending on the option's type, which only a built game reveals.
+    unknown = sorted(key for key, text in texts.items() if key not in declared and is_bare_text(text))
+    options = {key: option_value(key, text, declared.get(key)) for key, text in texts.items() if key not in unknown}
+    if unknown:
+        # This build may fail for lack of an option. The real build reports any other failure or warning.
+        with (
+            contextlib.suppress(Exception),
+            warnings.catch_warnings(action="ignore"),
+            make(id, seed=0, **options) as env,
+        ):
+            declared = simulator_options(env)
+    return options | {key: option_value(key, texts[key], declared.get(key)) for key in unknown}
 
 
 def has_torch_backend(id: str) -> bool:

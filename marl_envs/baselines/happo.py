@@ -7,6 +7,8 @@ groups take turns, in a new random order for each batch. Each one's advantage is
 before it have made the actions that they played. It therefore answers their new policies, from the old ones' data.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +42,7 @@ class SequentialPPO(PPO):
             for learner in policy
             for index in range(len(learner.actor_in) if learner.group else 1)
         ]
-        """Each agent's group, its index there, and its actor, whose weights are those in the group's policy."""
+        """Each agent's group, its index there, and its actor, which shares its layers with the group's policy."""
         critics = [weight for name, weight in policy.named_parameters() if ".critic" in name]
         super().__init__(policy, settings, [*critics, *(w for *_, actor in self.agents for w in actor.parameters())])
 
@@ -50,11 +52,27 @@ class SequentialPPO(PPO):
             learner, index, actor = self.agents[turn]
             rows = own_rows(work[learner], index) if learner.group else work[learner]
             weight = product.view_as(rows.advantage) if torch.is_tensor(product) else product
-            self.descend(self.actor_loss, actor, rows._replace(advantage=weight * rows.advantage), minibatches)
+            with lent_rows(learner, index, actor):
+                self.descend(self.actor_loss, actor, rows._replace(advantage=weight * rows.advantage), minibatches)
             with torch.no_grad():  # An agent that did not move on a frame has no part in what happened there.
                 product = weight * actor.replay(rows)[0].exp().where(rows.moves.unsqueeze(-1), 1)
         for learner, rows in work.items():
             self.descend(self.critic_loss, learner, rows, minibatches)
+
+
+@contextlib.contextmanager
+def lent_rows(learner: Learner, index: int, actor: Learner) -> Iterator[None]:
+    """Give an agent's actor its row of each weight that has one for every agent, and take the rows back afterwards.
+
+    They are copies, because a compiled update cannot write to a view.
+    """
+    whole, shared = dict(learner.named_parameters()), set(learner.parameters())
+    pairs = [(own.data, whole[name].data[index]) for name, own in actor.named_parameters() if own not in shared]
+    for own, row in pairs:
+        own.copy_(row)
+    yield
+    for own, row in pairs:
+        row.copy_(own[0])
 
 
 def own_rows(rows: Rows, index: int) -> Rows:

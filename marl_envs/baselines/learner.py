@@ -25,6 +25,7 @@ from marl_envs.baselines.networks import (
     leaves,
     linear,
     paying_levels,
+    roles,
 )
 
 
@@ -103,8 +104,7 @@ class Learner(nn.Module):
             return [nn.ReLU(), *(part for _ in range(settings.layers - 1) for part in (layer(width, width), nn.ReLU()))]
 
         def role(width: int) -> nn.Parameter | None:
-            """A learnt bias for each agent does what a one-hot index among the inputs would."""
-            return nn.Parameter(torch.zeros(*agents, width)) if settings.agent_id else None
+            return roles(*agents, width) if settings.agent_id else None
 
         self.per_agent = ("actor_role",) if agents else ()
         self.actor_in, self.actor_role = own(Encoder, self.own, hidden), role(hidden)

@@ -16,7 +16,17 @@ from torch import Tensor, nn
 import marl_envs as me
 from marl_envs import learn
 from marl_envs.baselines import replay
-from marl_envs.baselines.networks import Encoder, Key, Reader, Scaling, central_keys, for_agents, linear, paying_levels
+from marl_envs.baselines.networks import (
+    Encoder,
+    Key,
+    Reader,
+    Scaling,
+    central_keys,
+    for_agents,
+    linear,
+    paying_levels,
+    roles,
+)
 from marl_envs.baselines.settings import setting
 
 
@@ -92,9 +102,8 @@ class Team(nn.Module):
         self.input_norm, self.critic_norm = (None if settings.legacy else Scaling(r) for r in (self.own, self.state))
 
         self.actor = Network(self.own, 0, hidden, controls)
-        # A learnt bias for each agent does what a one-hot index among the inputs would.
         has_roles = settings.agent_id and not settings.legacy
-        self.role, self.critic_role = (nn.Parameter(torch.zeros(agents, hidden)) if has_roles else None for _ in "ac")
+        self.role, self.critic_role = (roles(agents, hidden) if has_roles else None for _ in "ac")
         self.critic_images = Encoder(self.state, hidden, gain=1) if self.state.images else None
         state = hidden if self.state.images else self.state.width
         self.critic = Network(self.own, controls + state + agents * controls, hidden, 1)

@@ -58,6 +58,14 @@ def linear(inputs: int, outputs: int, gain: float = 2**0.5) -> nn.Linear:
     return initialised(nn.Linear(inputs, outputs), gain)
 
 
+def roles(*shape: int) -> nn.Parameter:
+    """Return a learnt bias for each agent, which does what a one-hot index among the inputs would.
+
+    It starts as noise. At 0, a ReLU would pass it no gradient in a game whose observations never vary.
+    """
+    return nn.Parameter(0.1 * torch.randn(shape))
+
+
 def for_agents(own: Tensor, agents: int) -> Tensor:
     """Return a row of `own`, `[n, ...]`, for each of any number of agents. Agent `n` starts again at the first row."""
     return own if len(own) == agents else own[torch.arange(agents, device=own.device) % len(own)]
@@ -75,10 +83,10 @@ class PerAgent(nn.ModuleList):
 
 
 def one_agent(policy: Any, agent: int) -> Any:
-    """Return a group's policy as that of a group with `agent` alone, without its critic. The weights are not copied.
+    """Return a group's policy as that of a group with `agent` alone, without its critic.
 
-    A module lists its tensors that have a row for each agent in `per_agent`. The names of the parts that only training
-    needs start with "critic" or "mixer".
+    A module lists its tensors that have a row for each agent in `per_agent`. The agent's rows of those are copied, and
+    all other weights are shared. The names of the parts that only training needs start with "critic" or "mixer".
     """
     parts: dict[int, Any] = {id(tensor): tensor for tensor in (*policy.parameters(), *policy.buffers())}
     for module in policy.modules():
@@ -86,7 +94,7 @@ def one_agent(policy: Any, agent: int) -> Any:
             parts[id(module)] = PerAgent([module[agent]])
         for tensor in (getattr(module, name) for name in getattr(module, "per_agent", ())):
             if tensor is not None:
-                row = tensor.detach()[agent : agent + 1]
+                row = tensor.detach()[agent : agent + 1].clone()
                 parts[id(tensor)] = nn.Parameter(row, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else row
     named = (*policy.named_children(), *policy.named_parameters(recurse=False))
     parts |= {id(part): None for name, part in named if name.startswith(("critic", "mixer"))}

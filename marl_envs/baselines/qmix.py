@@ -27,6 +27,7 @@ from marl_envs.baselines.networks import (
     for_agents,
     leaves,
     linear,
+    roles,
 )
 from marl_envs.baselines.settings import setting
 
@@ -50,6 +51,7 @@ class QmixSettings(replay.ReplaySettings):
     layers: int = setting(1, "hidden layers before the agents' memory", least=1)
     lmbda: float = setting(0.6, "lambda of the targets; 0 is one-step Q-learning", least=0, most=1)
     epsilon: float = setting(0.05, "the chance of a random action, which falls to this from 1", least=0, most=1)
+    reward_scale: float = setting(1.0, "a factor on the rewards in the targets; rare, small ones need more", least=0)
     anneal: float = setting(0.3, "share of the run over which it falls", least=0)
 
     def __post_init__(self) -> None:
@@ -111,8 +113,7 @@ class Team(nn.Module):
             self.input_norm.min_std = self.state_norm.min_std = 0.1
 
         self.encoder = Encoder(self.own, hidden, gain=0.5)
-        # A learnt bias for each agent does what a one-hot index among the inputs would.
-        self.role = nn.Parameter(torch.zeros(agents, hidden)) if settings.agent_id else None
+        self.role = roles(agents, hidden) if settings.agent_id else None
         more = (part for _ in range(settings.layers - 1) for part in (linear(hidden, hidden, gain=1), nn.ReLU()))
         self.body = nn.Sequential(nn.ReLU(), *more)
         self.gru, self.head = Memory(hidden, hidden), Choices(spec, 2, hidden, linear)
@@ -246,6 +247,7 @@ class Qmix(replay.OffPolicy):
     def backward(self, rows: TensorDictBase) -> dict[str, Tensor]:
         steps = rows.exclude("memory")
         steps = TensorDict(steps.to_dict(), steps["real"].shape[:2])
+        steps["next", "reward"] = steps["next", "reward"] * self.settings.reward_scale
         if not self.updates:  # A compiled update has one shape. Any other can leave out the padding.
             steps = steps[:, : int(steps["real"].sum(1).max()) + 1]
         error = loss(self.policy, self.target, steps, rows["memory"], self.settings.gamma, self.settings.lmbda)

@@ -153,11 +153,9 @@ class Flat(Reader):
 
 def upgraded(saved: dict[str, Any]) -> tuple[dict[str, Any], Rows]:
     """Give a checkpoint of version 0.1.0 a "policy" and today's options. Return it, and the rows of its buffer."""
-    from marl_envs.cli.targets import Target  # Its options were kept as they had been typed.
-
     settings, storage = saved["settings"], saved["buffer"]["_storage"]
     texts = dict(option.split("=", 1) for option in settings["options"])
-    options = Target(settings["env"], texts).options if texts else {}
+    options = me.parse_options(settings["env"], texts) if texts else {}
     settings["options"] = ReplaySettings.default_options(settings["env"]) | options
     weights = saved["collector"]["state"]["policy"]["weights"]
     saved["policy"] = {name.removeprefix("policy."): value for name, value in weights.items()}

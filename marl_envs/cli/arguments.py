@@ -7,8 +7,8 @@ from os.path import isdir
 from typing import NoReturn
 
 from marl_envs import __version__
-from marl_envs.cli.options import is_bare_text
 from marl_envs.cli.output import CommandError
+from marl_envs.option_texts import is_bare_text
 
 _FLAG_OF_OPTION = {"num_envs": "--num-envs", "num_workers": "--num-workers", "seed": "--seed"}
 

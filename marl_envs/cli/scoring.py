@@ -11,7 +11,7 @@ from marl_envs.baselines import tables
 from marl_envs.baselines.algorithms import trainer_of
 from marl_envs.baselines.results import means
 from marl_envs.cli.output import Report
-from marl_envs.cli.targets import Target
+from marl_envs.registry import parse_options
 from marl_envs.video import record
 
 
@@ -57,7 +57,7 @@ def _crossplay(args: Namespace) -> Report:
 
 
 def _options(settings: baselines.Settings, args: Namespace) -> dict[str, Any]:
-    return Target(settings.env, args.options).options
+    return parse_options(settings.env, args.options)
 
 
 def _how(args: Namespace) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from marl_envs.baselines.results import means
 from marl_envs.baselines.trainer import Terminated
 from marl_envs.cli.arguments import Parser, UsageError, read_options
 from marl_envs.cli.output import CommandError, Report
-from marl_envs.cli.targets import Target
+from marl_envs.registry import parse_options
 
 
 class Stopped(CommandError):
@@ -33,7 +33,7 @@ def parse(words: Sequence[str]) -> baselines.Settings:
         settings = baselines.configure(algorithm, **flags)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    return settings.replace(options=Target(settings.env, texts).options) if texts else settings
+    return settings.replace(options=parse_options(settings.env, texts)) if texts else settings
 
 
 def _parser(algorithm: str) -> Parser:

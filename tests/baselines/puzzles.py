@@ -23,6 +23,7 @@ def _beside_a_loud_channel(bit, side):
 # The spec for agents of a shape, and how it shows their bits.
 OBSERVATIONS = {
     "vector": (lambda s: me.Bounded(0, 1, (*s, 1)), lambda bit: bit[..., None].float()),
+    "blank": (lambda s: me.Unbounded((*s, 1)), lambda bit: torch.ones(*bit.shape, 1)),  # Its bit is its index.
     "thousands": (lambda s: me.Unbounded((*s, 1)), lambda bit: 5000 + 1000.0 * bit[..., None]),
     "millionths": (lambda s: me.Unbounded((*s, 1)), lambda bit: 1e-6 * bit[..., None]),
     "bytes": (lambda s: me.Bounded(0, 1, (*s, 1), torch.uint8), lambda bit: bit[..., None].byte()),
@@ -122,6 +123,8 @@ class Puzzle(me.EnvBase):
     def _reset(self, tensordict):
         born = torch.stack([tensordict[*group, "_reset"].view(self.shape) for group in self.groups])
         self.bits = torch.randint(2, born.shape, generator=self.rng).where(born, self.bits)
+        if self.seen == "blank":
+            self.bits = (torch.arange(born.shape[-1]) % 2).expand_as(born)
         self.right, self.clock = self.right.masked_fill(born, 0), self.clock.masked_fill(tensordict["_reset"], 0)
         return self._observe()
 

@@ -60,6 +60,7 @@ def test_it_learns_or_refuses_by_name(algorithm, kind, tmp_path):
     replays = hasattr(settings, "updates")
     if options.get("end") == "leaving":  # Only one step in four teaches anything.
         more = {"updates": 15} if replays else {"epochs": 3, "lr": 0.01}
+        more |= {"lr": 0.005, "hidden": 32, "noise": 0.7} if algorithm == "maddpg" else {}
         settings = settings.replace(frames=3072, **more | ({"steps": 4} if hasattr(settings, "steps") else {}))
     if options.get("observation") in IMAGES:  # Convolutions need the default learning rate.
         more = {"hidden": 32, "noise": 0.7, "batch_size": 32, "updates": 10} if algorithm == "maddpg" else {}

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -56,7 +58,11 @@ class Zoo(me.EnvBase):
 
 GAMES = [
     ("vmas:navigation", "max_steps=7", ["agents"]),
-    ("vmas:simple_speaker_listener", "continuous_actions=False multidiscrete_actions=true", ["speaker", "listener"]),
+    (
+        "vmas:simple_speaker_listener",
+        "continuous_actions=False multidiscrete_actions=true max_steps=4",
+        ["speaker", "listener"],
+    ),
     ("pettingzoo:mpe/simple_tag", "--ippo num_obstacles=1", ["adversary", "agent"]),
     ("pettingzoo:butterfly/knights_archers_zombies", "--recurrent max_cycles=10", ["archer", "knight"]),
     ("pettingzoo:classic/tictactoe", "--recurrent --chunk 4", ["agents"]),
@@ -138,7 +144,7 @@ def test_the_curve_counts_each_life_once_however_long_an_agent_lies_dead(tmp_pat
 def test_only_the_central_critic_sees_the_other_agents(tmp_path, algorithm, central):
     chosen = settings(tmp_path, algorithm=algorithm)
     (learner,), batch = played(chosen)
-    learner.rows(batch, chosen)
+    copy.deepcopy(learner).rows(batch, chosen)  # This moves the scale of the values.
     before = batch["agents", "state_value"][:, :, 0].clone()
     batch["agents", "observation"][:, :, 1] += 1
     learner.rows(batch, chosen)
@@ -173,9 +179,8 @@ def test_happo_weights_each_agents_advantage_by_the_ratios_of_those_before_it(tm
         return torch.cat(each, -1)
 
     def watched(self, loss, actor, own, minibatches):
-        before = ratios()
+        turns.append((actor, own.advantage.flatten(-3), ratios()))
         descend(self, loss, actor, own, minibatches)
-        turns.append((actor, own.advantage.flatten(-3), before, ratios()))
 
     monkeypatch.setattr(PPO, "descend", watched)
     ppo.improve(rows, [torch.arange(len(rows[policy[0]].moves))] * 3)
@@ -183,11 +188,11 @@ def test_happo_weights_each_agents_advantage_by_the_ratios_of_those_before_it(tm
     actors, count = [actor for *_, actor in ppo.agents], advantages.shape[-1]
     order = [actors.index(actor) for actor, *_ in turns[:count]]
     assert sorted(order) == list(range(count))
-    for agent, (_, advantage, before, after) in zip(order, turns, strict=False):
+    for agent, (_, advantage, before), (*_, after) in zip(order, turns, turns[1:], strict=False):
         torch.testing.assert_close(advantage.flatten(), (advantages[..., agent] * before.prod(-1)).flatten())
         assert (before != after).flatten(0, -2).any(0).nonzero().flatten().tolist() == [agent]
     assert (turns[count - 1][2].prod(-1) - 1).abs().max() > 0.01
-    assert [critic for critic, *_ in turns[count:]] == list(policy) and turns[-1][3].equal(turns[count - 1][3])
+    assert [critic for critic, *_ in turns[count:]] == list(policy) and ratios().equal(turns[count][2])
 
     orders = set()
     for _ in range(4):

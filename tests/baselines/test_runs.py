@@ -239,7 +239,7 @@ def test_sigterm_saves_and_exits_and_the_run_goes_on_exactly(tmp_path, monkeypat
         return method(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, during, signalled)
+        patch.setattr(Trainer, during, staticmethod(signalled) if during == "evaluate" else signalled)
         assert main(["train", *words(tmp_path, line)]) == 143
     assert signal.getsignal(signal.SIGTERM) == handler
     assert len(torch.load(tmp_path / "checkpoint.pt")["curve"]) == (0 if call == 1 else 2)
