@@ -1,4 +1,4 @@
-"""BenchMARL's MADDPG, QMIX or VDN with the settings of our tutorials, as a script for `marl-envs sweep`.
+"""BenchMARL's MADDPG, QMIX or VDN with our trainers' settings, as a script for `marl-envs sweep`.
 
 It is scored as they are, by `evaluate` on the same episodes. A stopped run starts again from the beginning.
 """
@@ -25,7 +25,7 @@ from benchmarl.models import MlpConfig
 
 
 class Settings(NamedTuple):
-    """What a tutorial's defaults come to in BenchMARL."""
+    """What our defaults come to in BenchMARL."""
 
     algorithm: type
     envs: int

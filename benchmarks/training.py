@@ -26,10 +26,11 @@ from benchmarks import jaxmarl_peer
 from benchmarks.timing import Result
 
 SEEDS, GOAL, MOST_FRAMES = (0, 1, 2), 2.7, 90_000
-SPREAD = "--env vmas:simple_spread continuous_actions=False max_steps=25 --compile --device cpu"
+SPREAD = "--env pettingzoo:mpe/simple_spread backend=torch --critic-input observations --compile --device cpu"
 SPREAD_BATCHES = {60: 60, 1024: 6}
 """For each number of envs, the batches of 25 steps to time."""
-TURNS = 5
+SPREAD_GOALS = {60: 2, 1024: 3}
+TURNS = 3
 """The runs of each side on simple_spread, taken in turn. Their median counts."""
 WARM_UP = -math.inf
 """As a goal, it ends a run with its first score, by when the caches hold all its compiled code."""
@@ -79,7 +80,7 @@ def against_jaxmarl(num_envs: int) -> Result:
         f"frames take {ours.seconds_with_start_up:.1f} against {theirs.seconds_with_start_up:.1f} s with start-up"
     )
     name = f"MAPPO, simple_spread, {num_envs:,} envs: frames a second, against JaxMARL"
-    return Result(name, theirs.seconds / ours.seconds, at_least=1, detail=detail)
+    return Result(name, theirs.seconds / ours.seconds, at_least=SPREAD_GOALS[num_envs], detail=detail)
 
 
 def time_to_a_score(device: str = "cpu", seeds: Sequence[int] = SEEDS) -> Iterator[Result]:

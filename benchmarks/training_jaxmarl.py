@@ -1,7 +1,7 @@
-"""The tutorial's MAPPO in JAX, on JaxMARL's simple_spread. `benchmarks.training` runs it in JaxMARL's environment.
+"""Our MAPPO in JAX, on JaxMARL's simple_spread. `benchmarks.training` runs it in JaxMARL's environment.
 
-The networks, the normalisers, the loss and the optimiser are those of our MAPPO. Collecting a batch and all the
-updates from it are one compiled call. An agent sees 18 numbers and has 5 actions; in VMAS it has 14 and 9.
+The networks, the normalisers, the loss and the optimiser are the same as ours. Collecting a batch and all the
+updates from it are one compiled call.
 """
 
 import argparse

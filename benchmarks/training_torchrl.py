@@ -1,4 +1,4 @@
-"""The tutorial's MAPPO from TorchRL's env, collector, GAE and loss, on VMAS navigation. `benchmarks.training` runs it.
+"""Our MAPPO from TorchRL's env, collector, GAE and loss, on VMAS navigation. `benchmarks.training` runs it.
 
 The networks, the scaling of their inputs, the batch, the epochs and the optimiser are those of our MAPPO.
 Nothing of marl_envs is imported.
@@ -102,7 +102,7 @@ def main() -> None:
         mean.copy_(sums[0] / index)
         std.copy_((sums[1] / index - mean.square()).clamp(min=0.05**2).sqrt())
 
-        # As in the tutorial's curve: the mean over the latest 100 episodes.
+        # As in our curve: the mean over the latest 100 episodes.
         ends = after["done"].squeeze(-1).T
         returns = (returns + after["agents", "episode_reward"].mean((2, 3)).T[ends].tolist())[-100:]
         score = sum(returns) / len(returns) if returns else math.nan

@@ -1,15 +1,12 @@
-"""Draw the README's clip of the games, and its learning curve from `make bench ARGS=learning`."""
+"""Draw the README's clip of the games."""
 
-import csv
 from pathlib import Path
 
-from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageOps
 
 import marl_envs as me
 
 DOCS = Path(__file__).parent
-CURVES = DOCS.parent / "runs" / "benchmarks"
 GAMES = {
     "pettingzoo:mpe/simple_tag": "MPE",
     "lbforaging:10x10-3p-3f": "Level-Based Foraging",
@@ -37,20 +34,5 @@ def games() -> None:
     pictures[0].save(DOCS / "images" / "games.gif", save_all=True, append_images=pictures[1:], duration=150, loop=0)
 
 
-def learning() -> None:
-    figure = Figure(figsize=(4.8, 3.2), layout="constrained")
-    axes = figure.add_subplot(
-        title="MAPPO on VMAS navigation, three seeds", xlabel="frames", ylabel="return of an agent"
-    )
-    for name, label, colour in (("navigation", "plain", "C0"), ("navigation-compiled", "compiled", "C1")):
-        for seed in range(3):
-            with (CURVES / f"{name}-{seed}" / "curve.csv").open() as file:
-                points = [(float(row["frames"]), float(row["agents/return"])) for row in csv.DictReader(file)]
-            axes.plot(*zip(*points, strict=True), color=colour, linewidth=1, label=None if seed else label)
-    axes.legend(loc="lower right")
-    figure.savefig(DOCS / "images" / "learning.png", dpi=100)
-
-
 if __name__ == "__main__":
     games()
-    learning()
