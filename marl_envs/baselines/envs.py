@@ -67,12 +67,13 @@ def make_env(settings: Settings, num_envs: int, seed: int | None = None, num_wor
     try:
         _require_trainable(env, settings.env)
         groups, specs = acting_groups(env), env.observation_spec
-        unread = [] if _reads_state(settings) else [("state",)]
+        unread: list[Key] = [] if _reads_state(settings) else [("state",)]
         unread += [] if settings.action_mask else [(*group, "action_mask") for group in groups]
         unread = [key for key in unread if leaves(specs, key)]
         read = [key for key in [("state",), *((*group, "observation") for group in groups)] if key not in unread]
         images = {} if settings.legacy else image_specs(specs, read, settings)
-        large = {key: shape for key, (shape, _) in images.items() if shrunk_shape(shape, settings.image_size) != shape}
+        pictures = {key: shape for key, (shape, spec) in images.items() if not _is_symbolic(spec)}
+        large = {key: shape for key, shape in pictures.items() if shrunk_shape(shape, settings.image_size) != shape}
         if unread or large:
             env = me.TransformedEnv(env, Trim(unread, large, settings.image_size))
         return settings.wrap(env.to(settings.device))
@@ -112,6 +113,13 @@ class Trim(me.Transform):
             del td[key]
         for key, shape in self.images:
             td[key] = shrink(td[key], shape, self.size)
+
+
+def _is_symbolic(spec: Any) -> bool:
+    """Say whether a grid holds a few whole values, which a mean over neighbouring cells would round away."""
+    if spec.dtype.is_floating_point or spec.dtype == torch.bool:
+        return False
+    return bool(spec.high[0].min() < 255) if isinstance(spec, me.Bounded) else spec.dtype != torch.uint8
 
 
 def _reads_state(settings: Settings) -> bool:

@@ -35,7 +35,7 @@ def with_each_kind_of_action(policy: nn.Module, settings: Settings, score: Calla
     kinds = (
         {"": False, "sampled_": True} if settings.eval_actions == "both" else {"": settings.eval_actions == "sampled"}
     )
-    scores, was_sampling = {}, policy.training
+    scores, was_sampling = Scores(), policy.training
     try:
         for prefix, sampling in kinds.items():
             policy.train(sampling)
@@ -72,6 +72,16 @@ def metrics(episodes: TensorDictBase, settings: Settings) -> dict[str, Tensor]:
     # A level has won if any of its agents says so: one that died before the end may not.
     wins = {key[1:-2]: by_episode(key).amax(1) for key in keys if key[-2:-1] == ("info",) and key[-1] in WINS}
     found |= {name(level if len(wins) > 1 else (), "win_rate"): won for level, won in wins.items()}
+    for group, values in returns.items():
+        if values.any() and (values.sum(1).abs() <= 1e-5 * values.abs().sum(1)).all():
+            warnings.warn(
+                f"The returns of {'/'.join(group)} cancel, so they are opponents, and are also scored one by one. "
+                "To score a player against a fixed opponent, train with self-play.",
+                stacklevel=2,
+            )
+            found |= {"_".join((*group, str(i), "return")): own for i, own in enumerate(values.T)}
+            if group in wins:  # One of them always wins.
+                del found[name(group if len(wins) > 1 else (), "win_rate")]
     return found | cuts(episodes, settings)
 
 

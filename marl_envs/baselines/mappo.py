@@ -37,7 +37,7 @@ class IppoSettings(MappoSettings):
 
 class Mappo(Trainer):
     Settings = MappoSettings
-    Update = PPO
+    Update: type[PPO] = PPO
     build_policy = staticmethod(build_policy)
 
     def __init__(self, env: me.EnvBase, settings: PpoSettings) -> None:

@@ -105,7 +105,7 @@ def image_specs(specs: me.Composite, keys: list[Key], settings: Settings) -> dic
     """Return the shape and the spec of each image under `keys`.
 
     A grid has three axes, or four if it is a stack of frames, or two of bytes or bools. With the encoder "conv" every
-    grid is an image, with "auto" one of at least 8 by 8, and with "mlp" none.
+    grid and every matrix is an image, with "auto" a grid of at least 8 by 8, and with "mlp" none.
     """
     images = {}
     for key in keys:
@@ -114,7 +114,8 @@ def image_specs(specs: me.Composite, keys: list[Key], settings: Settings) -> dic
             if settings.legacy:
                 is_grid = len(shape) == 3 or (len(shape) == 2 and spec.dtype == torch.uint8)
             else:
-                is_grid = len(shape) in (3, 4) or (len(shape) == 2 and spec.dtype in (torch.uint8, torch.bool))
+                is_plane = settings.encoder == "conv" or spec.dtype in (torch.uint8, torch.bool)
+                is_grid = len(shape) in (3, 4) or (len(shape) == 2 and is_plane)
                 is_grid &= isinstance(spec, me.Bounded | me.Unbounded | me.Binary)
             if is_grid and settings.encoder != "mlp" and (settings.encoder == "conv" or sorted(shape[-3:])[-2] >= 8):
                 images[name] = shape, spec
@@ -323,7 +324,7 @@ class Encoder(nn.Linear):
 class Memory(nn.GRUCell):
     """One step of a GRU on `[..., hidden]`. It starts empty with each episode and each respawn."""
 
-    def forward(self, features: Tensor, memory: Tensor, is_init: Tensor) -> Tensor:
+    def forward(self, features: Tensor, memory: Tensor, is_init: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(features.flatten(0, -2), memory.masked_fill(is_init, 0).flatten(0, -2)).view_as(memory)
 
 
@@ -372,8 +373,9 @@ class Choices(nn.Module):
             noisy = logits - torch.empty_like(logits).exponential_().log() if self.training else logits
             sample = torch.stack([part.argmax(-1) for part in noisy.split(self.sizes, -1)], -1)
         log_probs = [part.log_softmax(-1) for part in logits.split(self.sizes, -1)]
-        chosen = sum(part.gather(-1, sample[..., i : i + 1]) for i, part in enumerate(log_probs))
-        return Draw(sample, chosen, -sum((part.exp() * part).sum(-1, keepdim=True) for part in log_probs))
+        chosen: Any = sum(part.gather(-1, sample[..., i : i + 1]) for i, part in enumerate(log_probs))
+        entropy: Any = -sum((part.exp() * part).sum(-1, keepdim=True) for part in log_probs)
+        return Draw(sample, chosen, entropy)
 
     def action(self, sample: Tensor) -> Tensor:
         value = nn.functional.one_hot(sample, self.one_hot) if self.one_hot else sample

@@ -71,7 +71,7 @@ class PPO:
 
     def update(self, batch: TensorDictBase, progress: float, playing: Tensor | None = None) -> dict[str, float]:
         """Learn from `batch`, with `progress` of the run done. For TensorBoard, return the loss's terms after it."""
-        settings, report = self.settings, {}
+        settings, report = self.settings, dict[str, float]()
         work = {learner: learner.rows(batch, settings, playing, self.critics.get(learner)) for learner in self.policy}
         moves = work[self.policy[0]].moves
         self.optimizer.param_groups[0]["lr"] = settings.lr * (1 - progress * settings.anneal_lr)

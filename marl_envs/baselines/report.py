@@ -34,12 +34,14 @@ def markdown(rows: Sequence[Row]) -> str:
 
 
 def latex(rows: Sequence[Row]) -> str:
-    """Leave out what a paper's page has no room for, and name each task and metric once."""
-    lines = []
+    """Leave out what a paper's page has no room for, and name each task and metric once. Unequal frames stay."""
+    lines, unequal = [], any(a[:2] == b[:2] and a.frames != b.frames for a in rows for b in rows)
     for index, (task, metric, *cells) in enumerate(_cells(rows)):
         before = rows[index - 1][:2] if index else ("", "")
-        lines.append([task * (task != before[0]), metric * ((task, metric) != before), cells[0], *cells[2:4]])
-    return tables.latex([*HEADER[:3], *HEADER[4:6]], lines)
+        lines.append(
+            [task * (task != before[0]), metric * ((task, metric) != before), *cells[: 1 + unequal], *cells[2:4]]
+        )
+    return tables.latex([*HEADER[: 3 + unequal], *HEADER[4:6]], lines)
 
 
 def csv(rows: Sequence[Row]) -> str:

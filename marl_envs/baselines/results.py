@@ -52,6 +52,15 @@ def holds_results(folder: Path) -> bool:
     return any((folder / name).exists() for name in _RESULTS)
 
 
+def set_aside(folder: Path) -> None:
+    """Move the results of a run that cannot go on into a folder `earlier-1`, `earlier-2` and so on."""
+    aside = next(each for n in itertools.count(1) if not (each := folder / f"earlier-{n}").exists())
+    aside.mkdir()
+    for name in (*_RESULTS, "settings.json", "curve.png"):
+        if (folder / name).exists():
+            (folder / name).rename(aside / name)
+
+
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[bool]:
     """Keep other runs out of `folder`, and yield whether that worked. A folder that stays empty is removed."""
@@ -112,7 +121,7 @@ class Results:
         self._started += seconds  # The curve's seconds are those of training.
         self.evaluations.append({"frames": self.frames, "seconds": self.cpu_seconds(), **scores})
         _write(self.folder / "evaluations.json", json.dumps(self.evaluations))
-        self._log_scalars("eval", {name: sum(values) / len(values) for name, values in scores.items()})
+        self._log_scalars("eval", means(scores))
         tqdm.write(f"{self.frames:>9,} frames: " + ", ".join(f"{k} {v:.3f}" for k, v in means(scores).items()))
 
     def _log_scalars(self, section: str, values: dict[str, float]) -> None:
@@ -122,8 +131,9 @@ class Results:
 
     def save(self) -> None:
         """Write the checkpoint. It is renamed into place, so a kill at any moment leaves a whole one."""
-        state = {"settings": self.settings.as_dict(), "curve": self.curve, "evaluations": self.evaluations}
-        state |= {"cpu_seconds": self.cpu_seconds(), "directory": os.path.relpath(Path.cwd(), self.folder.resolve())}
+        state: dict[str, Any] = {"settings": self.settings.as_dict(), "cpu_seconds": self.cpu_seconds()}
+        state |= {"curve": self.curve, "evaluations": self.evaluations}
+        state["directory"] = os.path.relpath(Path.cwd(), self.folder.resolve())
         for name, part in self.parts.items():
             try:
                 state[name] = part.state_dict()

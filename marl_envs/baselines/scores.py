@@ -14,7 +14,7 @@ import numpy as np
 CLAIM = "run.json"
 """A run's task, algorithm, seed and arguments, the hashes of its `sources`, and which `version` of those it runs."""
 RESULT = "result.json"
-"""The same with the `evaluations`, once the run has finished."""
+"""The same with the `evaluations` and the `game` that they were played in, once the run has finished."""
 
 Record = dict[str, Any]
 Algorithms = dict[str, list[Record]]
@@ -82,17 +82,23 @@ def read_results(root: str | os.PathLike[str]) -> Results:
     """Gather the finished runs under `root`. Seeds come together only if they were run alike.
 
     Of a script that has changed, only the version that was last asked for counts. Runs that share a name and differ in
-    their flags are labelled with those.
+    their flags are labelled with those. A task whose runs differ in their game or their kind of return becomes several.
     """
     claims = {path.parent: read_record(path) for path in Path(root).glob(f"*/*/*/{CLAIM}")}
     latest = {variant(claim): claim["version"] for claim in sorted(claims.values(), key=lambda each: each["version"])}
     found: dict[tuple[str, str], dict[tuple[str, ...], dict[int, Record]]] = defaultdict(lambda: defaultdict(dict))
-    for path in Path(root).glob(f"*/*/*/{RESULT}"):
-        task, name, flags = variant(result := read_record(path))
-        if claims.get(path.parent, result).get("version", 1) >= latest.get((task, name, flags), 1):
-            if result["seed"] in found[task, name][flags]:
-                raise ValueError(f"{root} holds seed {result['seed']} of {name} on {task} twice. One is {path}.")
-            found[task, name][flags][result["seed"]] = result
+    finished = {path: read_record(path) for path in Path(root).glob(f"*/*/*/{RESULT}")}
+    current = {
+        path: result
+        for path, result in finished.items()
+        if claims.get(path.parent, result).get("version", 1) >= latest.get(variant(result), 1)
+    }
+    for path, result in current.items():
+        task, name, flags = variant(result)
+        task += _differences(result, [other for other in current.values() if other["task"] == task])
+        if result["seed"] in found[task, name][flags]:
+            raise ValueError(f"{root} holds seed {result['seed']} of {name} on {task} twice. One is {path}.")
+        found[task, name][flags][result["seed"]] = result
     if not found:
         raise ValueError(f"There is no finished run in {root}.")
     results: Results = defaultdict(dict)
@@ -104,6 +110,15 @@ def read_results(root: str | os.PathLike[str]) -> Results:
                 label += "'"
             results[task][label] = [seeds[seed] for seed in sorted(seeds)]
     return dict(results)
+
+
+def _differences(result: Record, peers: list[Record]) -> str:
+    """Describe a run's game where it differs from that of its peers, as in " (return=team)"."""
+    words = []
+    for part, own in result.get("game", {}).items():
+        others = [peer["game"][part] for peer in peers if part in peer.get("game", {})]
+        words += [f"{key}={own[key]}" for key in sorted(own) if any(each.get(key) != own[key] for each in others)]
+    return f" ({' '.join(words)})" if words else ""
 
 
 def read_record(path: Path) -> Record:

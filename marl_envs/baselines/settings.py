@@ -193,7 +193,7 @@ def _checked(name: str, value: Any, rule: Rule) -> Any:
         raise ValueError(f"{name} must be of type {kind.__name__}, got {value!r}.")
     if rule.choices and value not in rule.choices:
         raise ValueError(f"{name} must be one of {', '.join(rule.choices)}, got {value!r}.")
-    if kind in (int, float) and value is not None and not rule.least <= value <= rule.most:
+    if isinstance(value, int | float) and not rule.least <= value <= rule.most:
         limits = [f"at {side} {limit}" for side in ("least", "most") if math.isfinite(limit := getattr(rule, side))]
         raise ValueError(f"{name} must be {' and '.join(limits) or 'a number'}, got {value!r}.")
     return value

@@ -67,7 +67,23 @@ def keep_result(folder: Path, status: int) -> None:
         last_lines = "\n".join((folder / LOG).read_text(errors="replace").splitlines()[-3:])
         raise ValueError(f"it ended with status {status}, and its {LOG} ends:\n{last_lines}")
     evaluations = scores.read_evaluations(folder / "evaluations.json")
-    _write(folder / RESULT, scores.read_record(folder / CLAIM) | {"evaluations": evaluations})
+    record = scores.read_record(folder / CLAIM)
+    _write(folder / RESULT, record | {"game": _game(record, folder), "evaluations": evaluations})
+
+
+def _game(record: Record, folder: Path) -> Record:
+    """Return what is known of the game that a run was scored on, beyond its task's name."""
+    game: Record = {}
+    if files := sources.digests(shlex.split(record["task"])):
+        hashes = sorted(record["sources"].get(name, "") for name in files)
+        game["files"] = {"version": hashlib.sha256("".join(hashes).encode()).hexdigest()[:6]}
+    if record["arguments"][0] == "train":
+        settings = json.loads((folder / "settings.json").read_text(encoding="utf-8"))
+        options = {
+            key: each for key, each in settings["options"].items() if key not in ("backend", "compile", "device")
+        }
+        game["settings"] = options | {"return": "team" if settings["team_reward"] else "agent"}
+    return game
 
 
 def _sources(run: Run) -> dict[str, str]:

@@ -89,7 +89,7 @@ def plan(
 
     runs = []
     for seed, env, (name, own), point in itertools.product(seeds, envs, commands, itertools.product(*axes)):
-        tuned = {key: value for key, value in point if scripts or key in rules}
+        tuned = {key: value for key, value in point if key in rules or not algos}
         first, *given = _words(env)
         given += [*options, *(f"{key}={value}" for key, value in point if key not in tuned)]
         task = shlex.join([first, *given]) if options or len(tuned) < len(point) else env

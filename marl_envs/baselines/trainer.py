@@ -197,6 +197,8 @@ def _opened(kind: type[Trainer], settings: base.Settings) -> Iterator[tuple[Path
                 settings, saved, changed = _resumed(kind, settings, folder)
                 if changed:
                     raise ValueError(f"{folder} was trained with {changed}. Pass the same settings, or another --out.")
+                if not saved:
+                    results.set_aside(folder)
             if settings.resume and not saved:
                 print(f"There is no {folder / results.CHECKPOINT} yet, so this run starts from the beginning.")
             yield folder, settings.replace(out=folder), saved

@@ -28,7 +28,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     """Return the arguments, with `options` as a dict and `module` naming the module that runs the command."""
     parser = _parser()
     if words[:1] == ["sweep"]:
-        args, args.words = parser.parse_known_args(words)  # What is left over goes to each run.
+        args, rest = parser.parse_known_args(words)
+        args.words = rest  # What is left over goes to each run.
         return args
     # `num_envs=4` means `--num-envs 4`, and likewise for the other arguments of `make`.
     pairs = (word.partition("=") for word in words)

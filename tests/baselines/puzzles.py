@@ -32,7 +32,7 @@ OBSERVATIONS = {
         lambda s: me.Composite(bit=me.Binary((*s, 1)), blank=me.Unbounded((*s, 2, 2)), shape=s),
         lambda bit: TensorDict(bit=bit[..., None].bool(), blank=torch.ones(*bit.shape, 2, 2), batch_size=bit.shape),
     ),
-    "grid": (lambda s: me.Bounded(0, 1, (*s, 8, 8), torch.uint8), lambda bit: _half_lit(bit, 8, 8).byte()),
+    "grid": (lambda s: me.Bounded(0, 1, (*s, 9, 8), torch.uint8), lambda bit: _half_lit(bit, 9, 8).byte()),
     "heat_map": (
         lambda s: me.Unbounded((*s, 2, 8, 8)),
         lambda bit: 1e4 * _beside_a_loud_channel(bit, 8).movedim(-1, -3),

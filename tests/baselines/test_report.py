@@ -140,3 +140,8 @@ def test_a_figure_has_a_panel_for_each_task_and_side_and_prints_well(tmp_path):
     assert [text.get_text() for text in figure.legends[0].texts] == [r"$\oops$", "_mine", "published"]
     assert int.from_bytes((tmp_path / "curves.png").read_bytes()[16:20]) == 2025  # The width, in pixels.
     assert b"/FontFile2" in (pdf := (tmp_path / "curves.pdf").read_bytes()) and b"/Type3" not in pdf
+
+
+def test_the_latex_table_shows_the_frames_where_they_are_unequal():
+    equal, unequal = ({"task": {"x": runs([0, 1]), "y": runs(other)}} for other in ([0, 1], [0, 1, 2]))
+    assert "Frames" not in report.latex(rows(equal, "return")) and "Frames" in report.latex(rows(unequal, "return"))

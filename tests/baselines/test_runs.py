@@ -356,3 +356,28 @@ def test_pictures_are_written_or_explained(tmp_path, capfd):
     assert (tmp_path / "agents.gif").read_bytes().startswith(b"GIF")
     train(tmp_path / "blind", "--video")
     assert "No video: Recall cannot render" in capfd.readouterr().out
+
+
+def test_a_resumed_run_with_no_checkpoint_keeps_the_curve_that_it_finds(tmp_path):
+    train(tmp_path, "--frames 120")
+    first = (tmp_path / "curve.csv").read_text()
+    (tmp_path / "checkpoint.pt").unlink()
+    train(tmp_path, "--resume")
+    assert (tmp_path / "earlier-1" / "curve.csv").read_text() == first and len(curve(tmp_path)) == 2
+
+
+def test_opponents_in_one_group_are_scored_one_by_one(tmp_path):
+    with pytest.warns(UserWarning, match="they are opponents"):
+        train(tmp_path, "--evaluations 1 --eval-episodes 4 --eval-actions sampled", "pettingzoo:classic/tictactoe")
+    first = evaluations(tmp_path)[0]
+    assert any(first["agents_0_return"]) and first["agents_0_return"] == [-each for each in first["agents_1_return"]]
+
+
+def test_a_grid_of_a_few_whole_values_is_never_shrunk(tmp_path):
+    with baselines.make_env(settings(tmp_path, "observation=grid --image-size 8", PUZZLE), 2) as env:
+        assert env.reset()["agents", "observation"].shape[-2:] == (9, 8)
+
+
+def test_any_matrix_is_convolved_on_request(tmp_path):
+    policy = train(tmp_path, "observation=dict --encoder conv", PUZZLE)
+    assert list(policy[0].own.images) == [("agents", "observation", "blank")]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from marl_envs import baselines, cli
-from marl_envs.baselines import figures, report, sources, sweeps
+from marl_envs.baselines import figures, report, scores, sources, sweeps
 from marl_envs.baselines.sweep_folder import Run, claim
 
 # Scores its seed plus BONUS at the end. While a file `stop` lies beside it, seed 1 dies half-way.
@@ -198,3 +198,26 @@ def test_a_failed_run_raises_in_python_once_the_report_is_written():
     with pytest.raises(RuntimeError, match="(?s)1 of the runs failed.*out of luck"):
         toy(seeds=[0, 1])
     assert all(Path("runs", name).exists() for name in report.FILES if "curves" not in name)
+
+
+def test_runs_on_different_games_or_returns_are_reported_as_different_tasks():
+    def finish(name, team_reward, **options):
+        (run,) = sweeps.plan([f"{name}=mappo"], [], ["game.py:make"], {}, [0])
+        folder = sweeps.claim(run, Path("runs"))
+        (folder / "settings.json").write_text(json.dumps({"team_reward": team_reward, "options": options}))
+        (folder / "evaluations.json").write_text('[{"frames": 1, "return": [1]}]')
+        sweeps.keep_result(folder, 0)
+        return {task.removeprefix("game.py:make"): list(own) for task, own in scores.read_results("runs").items()}
+
+    Path("game.py").write_text("reward = 1")
+    finish("a", False, backend="torch")
+    assert finish("b", False) == {"": ["a", "b"]}
+    assert finish("c", True, n=3) == {" (return=agent)": ["a", "b"], " (n=3 return=team)": ["c"]}
+    Path("game.py").write_text("reward = 100")
+    assert sorted(finish("d", False).values()) == [["a", "b"], ["c"], ["d"]]
+
+
+def test_a_games_option_in_the_grid_stays_an_option_beside_a_script():
+    Path("own.py").touch()
+    runs = sweeps.plan(["mappo"], ["own.py"], ["vmas:balance"], {"n_agents": [4], "lr": [0.1]}, [0])
+    assert [(run.task, run.command[-2:]) for run in runs] == [("vmas:balance n_agents=4", ("--lr", "0.1"))] * 2

@@ -293,7 +293,7 @@ class FusedStep:
             ended = ended & ~pause
         stepper.raise_pending()
         with unobserved():
-            self._changed_midway, self.support.resetting = start and self.guard().difference(start), ended
+            self._changed_midway, self.support.resetting = self.guard().difference(start) if start else None, ended
         if start:
             carry = self._restart(loop, ended, start, LEFT in given)
         else:
