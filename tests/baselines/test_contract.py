@@ -21,7 +21,7 @@ KINDS = {
 IMAGES = ("grid", "heat_map", "mixed_channels", "picture")
 
 _PPO = {"steps": 2, "frames": 1536, "epochs": 2, "minibatches": 1, "lr": 0.02, "anneal_lr": False}
-_REPLAY = {"frames": 384, "updates": 5, "batch_size": 64, "lr": 0.01, "tau": 0.3}
+_REPLAY = {"frames": 384, "updates": 5, "batch_size": 64, "lr": 0.01, "tau": 0.3, "gamma": 0.5}
 SETTINGS = {
     "mappo": _PPO,
     "ippo": _PPO,
@@ -58,8 +58,10 @@ def test_it_learns_or_refuses_by_name(algorithm, kind, tmp_path):
     common = {"num_envs": 32, "hidden": 16, "image_size": 8, "evaluations": 0, "compile": False, "device": "cpu"}
     settings = baselines.configure(algorithm, env=PUZZLE, options=options, out=tmp_path, **common | SETTINGS[algorithm])
     replays = hasattr(settings, "updates")
+    if replays and options.get("end") in ("turns", "respawn"):  # An episode has two steps.
+        settings = settings.replace(frames=1024)
     if options.get("end") == "leaving":  # Only one step in four teaches anything.
-        more = {"updates": 15} if replays else {"epochs": 3, "lr": 0.01}
+        more = {"updates": 15, "gamma": 0.95} if replays else {"epochs": 3, "lr": 0.01}
         more |= {"lr": 0.005, "hidden": 32, "noise": 0.7} if algorithm == "maddpg" else {}
         settings = settings.replace(frames=3072, **more | ({"steps": 4} if hasattr(settings, "steps") else {}))
     if options.get("observation") in IMAGES:  # Convolutions need the default learning rate.

@@ -173,6 +173,7 @@ def pushing(game, respawn=False, **settings):
     team.actor[-1].weight.data.zero_()
     team.actor[-1].bias.data.fill_(np.arctanh(0.5))
     team.critic_gone.data.fill_(100)
+    team.critic_role.data.zero_()
     team.critic, team.input_norm, team.outlives = Critic(), None, not respawn  # Its state is scaled to 0.
     return team, next(me.Collector(env, team, frames_per_batch=3)).flatten()
 
