@@ -99,7 +99,9 @@ class Team(nn.Module):
         specs, reader = env.observation_spec, replay.Flat if settings.legacy else Reader
         self.own = reader(specs, [(*self.group, "observation")], 2, settings)
         self.state = reader(specs, central_keys(env), 1, settings)
-        self.input_norm, self.critic_norm = (None if settings.legacy else Scaling(r) for r in (self.own, self.state))
+        # It learns less well if rare readings, such as a lidar's, are magnified as much as they are for PPO.
+        scalings = (None if settings.legacy else Scaling(each, min_std=0.3) for each in (self.own, self.state))
+        self.input_norm, self.critic_norm = scalings
 
         self.actor = Network(self.own, 0, hidden, controls)
         has_roles = settings.agent_id and not settings.legacy

@@ -223,8 +223,9 @@ class Reader:
 class Scaling(learn.ValueNorm):
     """Brings what a `Reader` gives to order 1, so that a network learns the same in any unit.
 
-    Each feature of the row gets mean 0 and variance 1. One that seldom varies is magnified to no more than 20 times
-    its range, and one that has not varied yet is 0. In an image with no declared range, each channel is divided by
+    Each feature of the row gets mean 0 and variance 1. One that seldom varies is magnified to a range of no more than
+    `1 / min_std`, and one that has not varied yet is 0.
+    In an image with no declared range, each channel is divided by
     its largest value.
     """
 
@@ -234,8 +235,8 @@ class Scaling(learn.ValueNorm):
     gain: Tensor
     peaks: Tensor
 
-    def __init__(self, reader: Reader) -> None:
-        super().__init__(min_std=0.05, shape=[reader.width])
+    def __init__(self, reader: Reader, min_std: float = 0.05) -> None:
+        super().__init__(min_std=min_std, shape=[reader.width])
         self.legacy = reader.legacy
         self.unbounded = {i: image.shape for i, image in enumerate(reader.images.values()) if image.range is None}
         self.channels = [math.prod(channel_shape(shape)) for shape in self.unbounded.values()]
