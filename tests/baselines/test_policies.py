@@ -9,6 +9,8 @@ from tests.baselines import puzzles
 from tests.baselines.puzzles import PUZZLE
 from tests.baselines.runs import RECALL, same_weights, train
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_policy_loads_from_any_directory_and_draws_nothing(tmp_path, monkeypatch):
     shutil.copy(puzzles.__file__, tmp_path / "game.py")
@@ -50,7 +52,6 @@ def test_an_env_that_does_not_fit_is_refused(tmp_path, env, line, options, messa
         me.evaluate(me.make(env, 1, **options), baselines.load(tmp_path), 1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "env", "line", "group"),
     [

@@ -25,6 +25,8 @@ from tests.baselines import test_ppo
 from tests.baselines.puzzles import PUZZLE
 from tests.baselines.runs import RECALL, curve, evaluations, same_weights, settings, train, words
 
+
+pytestmark = pytest.mark.slow
 ZOO, SPREAD = f"{test_ppo.__file__}:Zoo", "pettingzoo:mpe/simple_spread"
 SAVED = {"navigation": "max_steps=20", "tictactoe": "--env pettingzoo:classic/tictactoe --recurrent"}
 pytestmark = pytest.mark.filterwarnings("ignore:--resume will start new episodes")
@@ -53,14 +55,12 @@ def walk(length=6, shared=False):
     return GymEnv(Walk(length, shared))
 
 
-@pytest.mark.slow
 def test_an_evaluation_has_as_many_processes_as_the_training(tmp_path):
     line = "shared=true --num-workers 2 --frames 30 --evaluations 1 --eval-episodes 4 --eval-actions greedy --ippo"
     train(tmp_path, line, f"{__file__}:walk")
     assert [record["return"] for record in evaluations(tmp_path)] == [[6] * 4] * 2
 
 
-@pytest.mark.slow
 def test_a_long_episode_is_played_out_or_said_to_be_cut(tmp_path):
     policy = train(tmp_path, "length=1200 --eval-episodes 1 --eval-actions sampled", f"{__file__}:walk")
     assert baselines.evaluate(policy, policy.settings) == {"return": [1200], "length": [1200], "win_rate": [1]}
@@ -97,7 +97,6 @@ def test_the_return_of_perfect_play(tmp_path, line, metrics):
     }
 
 
-@pytest.mark.slow
 def test_each_evaluation_is_logged(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -218,7 +217,6 @@ def test_a_resumed_run_goes_on_exactly_and_repeats_no_evaluation(tmp_path, algor
     assert resumed == alone and len(alone) == 3 and str(curve(tmp_path)) == str(curve(tmp_path / "alone"))
 
 
-@pytest.mark.slow
 def test_a_compiled_run_resumes_exactly(tmp_path):
     line = "--env vmas:simple_spread max_steps=7 --compile --minibatches 2 --frames 120 --resume"
     alone = train(tmp_path / "alone", line).state_dict()
@@ -249,7 +247,6 @@ def test_sigterm_saves_and_exits_and_the_run_goes_on_exactly(tmp_path, monkeypat
     ]
 
 
-@pytest.mark.slow
 def test_a_run_killed_and_resumed_ends_with_the_same_weights(tmp_path):
     line, out = "backend=python --recurrent --frames 300 --save-every 0", tmp_path / "killed"
     left_alone = train(tmp_path / "alone", line, SPREAD).state_dict()
@@ -346,7 +343,6 @@ def test_it_trains_with_progress_bars_turned_off(tmp_path, monkeypatch):
     assert len(curve(tmp_path)) == 2
 
 
-@pytest.mark.slow
 def test_pictures_are_written_or_explained(tmp_path, capfd):
     line = "max_cycles=3 --video --recurrent --evaluations 1 --json"
     assert main(["train", *words(tmp_path, line, SPREAD)]) == 0
