@@ -14,7 +14,6 @@ from marl_envs import baselines, cli
 from marl_envs.baselines import figures, report, scores, sources, sweeps
 from marl_envs.baselines.sweep_folder import Run, claim
 
-
 pytestmark = pytest.mark.slow
 # Scores its seed plus BONUS at the end. While a file `stop` lies beside it, seed 1 dies half-way.
 SCRIPT = """
