@@ -25,10 +25,9 @@ from tests.baselines import test_ppo
 from tests.baselines.puzzles import PUZZLE
 from tests.baselines.runs import RECALL, curve, evaluations, same_weights, settings, train, words
 
-pytestmark = pytest.mark.slow
 ZOO, SPREAD = f"{test_ppo.__file__}:Zoo", "pettingzoo:mpe/simple_spread"
 SAVED = {"navigation": "max_steps=20", "tictactoe": "--env pettingzoo:classic/tictactoe --recurrent"}
-pytestmark = pytest.mark.filterwarnings("ignore:--resume will start new episodes")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:--resume will start new episodes")]
 
 
 class Walk(gymnasium.Env):
