@@ -224,8 +224,7 @@ class Scaling(learn.ValueNorm):
     """Brings what a `Reader` gives to order 1, so that a network learns the same in any unit.
 
     Each feature of the row gets mean 0 and variance 1. One that seldom varies is magnified to a range of no more than
-    `1 / min_std`, and one that has not varied yet is 0.
-    In an image with no declared range, each channel is divided by
+    `1 / min_std`, and one that has not varied yet is 0. In an image with no declared range, each channel is divided by
     its largest value.
     """
 

@@ -51,8 +51,8 @@ class QmixSettings(replay.ReplaySettings):
     layers: int = setting(1, "hidden layers before the agents' memory", least=1)
     lmbda: float = setting(0.6, "lambda of the targets; 0 is one-step Q-learning", least=0, most=1)
     epsilon: float = setting(0.05, "the chance of a random action, which falls to this from 1", least=0, most=1)
-    reward_scale: float = setting(1.0, "a factor on the rewards in the targets; rare, small ones need more", least=0)
     anneal: float = setting(0.3, "share of the run over which it falls", least=0)
+    reward_scale: float = setting(1.0, "a factor on the rewards in the targets; rare, small ones need more", least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
