@@ -5,6 +5,7 @@ The torch games follow. `python -m benchmarks.gpu games` times those alone, and 
 
 import functools
 import multiprocessing
+import os
 import sys
 import time
 import traceback
@@ -132,9 +133,10 @@ def _compile(task: games.Task, num_envs: int) -> None:
 def torch_games(words: Sequence[str] = ()) -> Iterator[Result]:
     """Time the games of `benchmarks.games` through the compiled collector, one at a time."""
     cases = [(task, num_envs) for task in games.chosen(words) for num_envs in GAME_SIZES]
+    spawn = multiprocessing.get_context("spawn")
     # Compiling takes most of the time, so several processes fill the cache first. An error shows again below.
-    with ProcessPoolExecutor(6, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        wait([pool.submit(_compile, *case) for case in cases])
+    with ProcessPoolExecutor(min(10, os.cpu_count() or 1), spawn, max_tasks_per_child=1) as pool:
+        wait([pool.submit(_compile, *case) for case in reversed(cases)])
     for task, num_envs in cases:
         name = f"{task.name}, {num_envs:,} envs, compiled collector"
         try:

@@ -67,20 +67,26 @@ def timed(script: str, arguments: str, goal: float = math.inf, device: str = "cp
     return Training(last["frames"], last["score"], seconds, last[clock] - launched)
 
 
-def against_jaxmarl(num_envs: int) -> Result:
-    """Compare frames a second on simple_spread, with the same networks, batch and epochs."""
+def against_jaxmarl(num_envs: int) -> Iterator[Result]:
+    """Compare frames a second on simple_spread, with the same networks, batch and epochs.
+
+    Both sides run with their matrix products in float32 and in bfloat16. The peer is the faster of JaxMARL's two.
+    """
     line = f"--num-envs {num_envs} --seed 0 --frames {SPREAD_BATCHES[num_envs] * num_envs * 25}"
-    _, *turns = (
-        (timed("training", f"{SPREAD} {line}", goal), timed("training_jaxmarl", line, goal))
-        for goal in (WARM_UP, *[math.inf] * TURNS)
-    )
-    ours, theirs = (Training(*map(statistics.median, zip(*side, strict=True))) for side in zip(*turns, strict=True))
-    detail = (
-        f"{ours.frames / ours.seconds:,.0f} against {theirs.frames / theirs.seconds:,.0f} frames/s; {ours.frames:,} "
-        f"frames take {ours.seconds_with_start_up:.1f} against {theirs.seconds_with_start_up:.1f} s with start-up"
-    )
-    name = f"MAPPO, simple_spread, {num_envs:,} envs: frames a second, against JaxMARL"
-    return Result(name, theirs.seconds / ours.seconds, at_least=SPREAD_GOALS[num_envs], detail=detail)
+    scripts = {"training": f"{SPREAD} {line}", "training_jaxmarl": line}
+    sides = [(script, f"{flags} {kind}") for script, flags in scripts.items() for kind in ("", "--bfloat16")]
+    _, *turns = ([timed(*side, goal) for side in sides] for goal in (WARM_UP, *[math.inf] * TURNS))
+    medians = [Training(*map(statistics.median, zip(*side, strict=True))) for side in zip(*turns, strict=True)]
+    theirs = min(medians[2:], key=lambda run: run.seconds)
+    rates = " and ".join(f"{run.frames / run.seconds:,.0f}" for run in medians[2:])
+    for kind, ours in zip(("float32", "bfloat16"), medians, strict=False):
+        detail = (
+            f"{ours.frames / ours.seconds:,.0f} frames/s against {rates} in float32 and bfloat16; {ours.frames:,} "
+            f"frames take {ours.seconds_with_start_up:.1f} against {theirs.seconds_with_start_up:.1f} s with start-up"
+        )
+        name = f"MAPPO in {kind}, simple_spread, {num_envs:,} envs: frames a second, against JaxMARL"
+        goal = SPREAD_GOALS[num_envs] if kind == "bfloat16" else None
+        yield Result(name, theirs.seconds / ours.seconds, at_least=goal, detail=detail)
 
 
 def time_to_a_score(device: str = "cpu", seeds: Sequence[int] = SEEDS) -> Iterator[Result]:
@@ -116,7 +122,8 @@ def time_to_a_score(device: str = "cpu", seeds: Sequence[int] = SEEDS) -> Iterat
 
 
 def run() -> Iterator[Result]:
-    yield from map(against_jaxmarl, SPREAD_BATCHES)
+    for num_envs in SPREAD_BATCHES:
+        yield from against_jaxmarl(num_envs)
     yield from time_to_a_score()
 
 

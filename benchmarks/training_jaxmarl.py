@@ -6,6 +6,7 @@ updates from it are one compiled call.
 
 import argparse
 import json
+import sys
 import time
 
 import jax
@@ -16,6 +17,7 @@ import optax
 AGENTS, FEATURES, ACTIONS, HIDDEN = 3, 18, 5, 64
 STEPS, EPOCHS, MINIBATCHES = 25, 8, 4
 LR, GAMMA, LAMBDA, CLIP, ENTROPY = 2e-3, 0.95, 0.8, 0.2, 0.01
+FACTORS = jnp.bfloat16 if "--bfloat16" in sys.argv else jnp.float32
 
 
 def initial_weights(key):
@@ -36,7 +38,8 @@ def initial_weights(key):
 
 def dense(layer, inputs):
     # XLA multiplies matrices faster than it does arrays of more axes.
-    outputs = inputs.reshape(-1, inputs.shape[-1]) @ layer[0] + layer[1]
+    rows, weights = inputs.reshape(-1, inputs.shape[-1]).astype(FACTORS), layer[0].astype(FACTORS)
+    outputs = jnp.dot(rows, weights, preferred_element_type=jnp.float32) + layer[1]
     return outputs.reshape(*inputs.shape[:-1], -1)
 
 
@@ -85,6 +88,7 @@ def main():
     for name in ("--num-envs", "--frames", "--seed"):
         parser.add_argument(name, type=int, required=True)
     parser.add_argument("--goal", type=float, required=True)
+    parser.add_argument("--bfloat16", action="store_true", help="round the factors of matrix products to bfloat16")
     args = parser.parse_args()
     env, frames = jaxmarl.make("MPE_simple_spread_v3"), args.num_envs * STEPS
     batches = args.frames // frames

@@ -130,6 +130,11 @@ class Learner(nn.Module):
         self.critic_body = nn.Sequential(*body(critic_hidden, critic_layer), critic_layer(critic_hidden, 1, gain=1))
         self.value_norm = learn.ValueNorm(decay=0.95)
 
+    @property
+    def scaled_keys(self) -> list[Key]:
+        """The keys that `rescale` reads."""
+        return [*self.own.shapes, *(self.state.shapes if self.state else ()), (*self.group, "mask")]
+
     def rescale(self, frames: TensorDictBase) -> None:
         """Keep the inputs at mean 0 and variance 1, so that a faint sensor counts as much as a strong one."""
         self.input_norm.update(self.own(frames), frames[*self.group, "mask"])
@@ -185,6 +190,10 @@ class Learner(nn.Module):
             features = features + gone * self.critic_gone
         return self.critic_body(features if shared is None else features + shared)
 
+    def values(self, *inputs: tuple[Any, ...]) -> list[Tensor]:
+        """Return the values for each of these `critic_inputs`, on the scale of the returns."""
+        return [self.value_norm.denormalize(self.value(*each)) for each in inputs]
+
     def advantages(self, batch: TensorDictBase, settings: Any) -> None:
         """Write the group's `advantage` and `value_target` into a batch that has its values."""
         group, how = self.group, {"gamma": settings.gamma, "lmbda": settings.lmbda}
@@ -200,10 +209,10 @@ class Learner(nn.Module):
             learn.gae(batch, group, **how, late_rewards=self.outlives)
 
     @torch.no_grad()
-    def rows(self, batch: TensorDictBase, settings: Any, playing: Tensor | None = None, value: Any = None) -> Rows:
+    def rows(self, batch: TensorDictBase, settings: Any, playing: Tensor | None = None, values: Any = None) -> Rows:
         """Estimate the advantages of a batch `[envs, steps]`. Only the agents in `playing`, `[envs, 1, n]`, learn.
 
-        `value` stands in for the method of that name.
+        `values` stands in for the method of that name.
         """
         group = self.group
         agents, after = (batch[group], batch["next", *group]) if group else (batch, batch["next"])
@@ -211,8 +220,7 @@ class Learner(nn.Module):
         cut_short = ~after["terminated"] & batch["next", "done"].view(*batch.shape, *[1] * self.own.axes, 1)
         inputs = self.critic_inputs(batch, agents["done"])
         next_inputs = self.critic_inputs(batch["next"], after["done"] & (agents["done"] | ~cut_short))
-        for data, seen in ((agents, inputs), (after, next_inputs)):
-            data["state_value"] = self.value_norm.denormalize((value or self.value)(*seen))
+        agents["state_value"], after["state_value"] = (values or self.values)(inputs, next_inputs)
         self.advantages(batch, settings)
 
         # The actor learns from moves. The critic also learns while an agent waits, since a batch may end there, and

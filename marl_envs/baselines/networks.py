@@ -369,8 +369,8 @@ class Choices(nn.Module):
         if legal is not None:
             logits = logits.masked_fill(~legal.reshape(logits.shape), -1e9)
         if sample is None:
-            # The largest logit after Gumbel noise is a draw from the softmax.
-            noisy = logits - torch.empty_like(logits).exponential_().log() if self.training else logits
+            # The largest logit after Gumbel noise is a draw from the softmax. A 0 would rule out a legal choice.
+            noisy = logits - (-torch.rand_like(logits).clamp(min=1e-10).log()).log() if self.training else logits
             sample = torch.stack([part.argmax(-1) for part in noisy.split(self.sizes, -1)], -1)
         log_probs = [part.log_softmax(-1) for part in logits.split(self.sizes, -1)]
         chosen: Any = sum(part.gather(-1, sample[..., i : i + 1]) for i, part in enumerate(log_probs))

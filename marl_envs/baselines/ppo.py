@@ -64,7 +64,7 @@ class PPO:
     def __init__(self, policy: Any, settings: PpoSettings, weights: Iterable[Tensor] | None = None) -> None:
         self.policy, self.settings = policy, settings
         self.optimizer = torch.optim.Adam(weights or policy.parameters(), settings.lr, eps=1e-5, fused=True)
-        self.critics = {learner: CompiledCritic(learner) for learner in policy if settings.compile}
+        self.critics = {learner: CompiledCritic(learner, settings.bfloat16) for learner in policy if settings.compile}
         self.updates = [critic.compiled for critic in self.critics.values()]
         self.descents: dict[Any, Descent] = {}
         self.entropy = torch.tensor(settings.entropy, device=settings.device)
@@ -80,7 +80,8 @@ class PPO:
         self.improve(work, [chosen for order in orders for chosen in order.chunk(settings.minibatches)])
         if progress and batch.numel() > SCALED_BY and not settings.legacy:
             drawn = torch.randperm(batch.numel(), device=moves.device)[:SCALED_BY]
-            batch = batch.exclude("next")[drawn // batch.shape[1], drawn % batch.shape[1]]
+            read = batch.select(*(key for learner in self.policy for key in learner.scaled_keys))
+            batch = read[drawn // batch.shape[1], drawn % batch.shape[1]]
         for learner, rows in work.items():
             if settings.tensorboard:
                 with torch.no_grad():
@@ -122,7 +123,7 @@ class Descent:
     def __init__(self, loss: Callable[[Rows], Tensor], learner: Learner, rows: Rows, ppo: PPO) -> None:
         self.loss, self.weights, self.layout = loss, list(learner.parameters()), rows.map(lambda _: True)
         self.optimizer, self.max_norm = ppo.optimizer, ppo.settings.max_norm
-        self.compiled = learn.CompiledUpdate(self.step)
+        self.compiled = learn.CompiledUpdate(self.step, bfloat16=ppo.settings.bfloat16)
 
     def step(self, chosen: Tensor, *tensors: Tensor) -> None:
         given = list(tensors)
@@ -133,19 +134,22 @@ class Descent:
 
 
 class CompiledCritic:
-    """Gives what `learner.value` does on a batch, `[envs, steps, ...]`, from one compiled graph."""
+    """Gives what `learner.values` does on a batch, `[envs, steps, ...]`, from one compiled graph."""
 
-    def __init__(self, learner: Learner) -> None:
-        self.learner, self.compiled = learner, learn.CompiledUpdate(self.values)
+    def __init__(self, learner: Learner, bfloat16: bool) -> None:
+        self.learner, self.compiled = learner, learn.CompiledUpdate(self.values, bfloat16=bfloat16)
 
-    def __call__(self, own: list[Tensor], state: list[Tensor], *optional: Tensor | None) -> Tensor:
-        row, *others = (each.flatten(0, 1) for each in (*own, *state, *optional) if each is not None)
-        return self.compiled([row], *others)[0].unflatten(0, own[0].shape[:2])
+    def __call__(self, *sides: tuple[Any, ...]) -> list[Tensor]:
+        given = [each for own, state, *optional in sides for each in (*own, *state, *optional) if each is not None]
+        row, *others = (each.flatten(0, 1) for each in given)
+        return [each.unflatten(0, given[0].shape[:2]) for each in self.compiled([row], *others)[0].values()]
 
     @torch.no_grad()
-    def values(self, *tensors: Tensor) -> Tensor:
-        learner, given = self.learner, list(tensors)
-        readers = (learner.own, learner.state)
-        own, state = ([given.pop(0) for _ in (0, *each.images)] if each else [] for each in readers)
-        memory, gone = (None if part is None else given.pop(0) for part in (learner.gru, learner.critic_gone))
-        return learner.value(own, state, memory, gone)
+    def values(self, *tensors: Tensor) -> dict[int, Tensor]:
+        learner, given, sides = self.learner, list(tensors), []
+        while given:
+            readers = (learner.own, learner.state)
+            own, state = ([given.pop(0) for _ in (0, *each.images)] if each else [] for each in readers)
+            memory, gone = (None if part is None else given.pop(0) for part in (learner.gru, learner.critic_gone))
+            sides.append((own, state, memory, gone))
+        return dict(enumerate(learner.values(*sides)))

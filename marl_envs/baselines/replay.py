@@ -108,7 +108,8 @@ class OffPolicy(Trainer):
         self.optimizer = torch.optim.Adam(self.policy.parameters(), settings.lr, fused=True)
         self.buffer = Buffer(settings.buffer_size, settings.buffer_gib, settings.device)
         self.parts = {"target": self.target, "optimizer": self.optimizer, "buffer": self.buffer}
-        self.updates = [learn.CompiledUpdate(self.update)] if compiles and self.settings.compile else []
+        if compiles and self.settings.compile:
+            self.updates = [learn.CompiledUpdate(self.update, bfloat16=settings.bfloat16)]
 
     def store(self, batch: TensorDictBase) -> int:
         """Add `batch` to the buffer and to the scaling of the inputs, and return its number of frames."""

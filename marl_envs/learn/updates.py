@@ -18,8 +18,12 @@ from marl_envs.objects.code import Reach
 from marl_envs.objects.snapshot import Snapshot
 from marl_envs.tracing import internals
 from marl_envs.tracing.compiled import CompiledFunction
+from marl_envs.tracing.cpu import CpuKernel
+from marl_envs.tracing.cpu.compiler import HAS_BFLOAT16
 from marl_envs.tracing.engine import Engine
 from marl_envs.tracing.guard import StateGuard, describe
+from marl_envs.tracing.kernels import Library
+from marl_envs.tracing.program import Program
 from marl_envs.tracing.refusal import TRACED, NotCompilable
 from marl_envs.tracing.trace import StepTrace, unobserved
 from marl_envs.tracing.undo import noted_writes
@@ -61,6 +65,14 @@ class _AsWritten:
 class _Update(CompiledFunction):
     owner, name, log = "The update", "the update", logging.getLogger("marl_envs.learn")
     limits = CompiledFunction.limits._replace(compiles=12)  # One function may train several networks in turn.
+    bfloat16: Library | None = None
+    """The code that runs, if its matrix products are to be in bfloat16."""
+
+    def _link(self, program: Program, seen: StepTrace) -> None:
+        super()._link(program, seen)
+        if self.bfloat16:
+            self.bfloat16.build(program.parts)
+            program.run_as(self.bfloat16)
 
     def engine(self) -> Engine:
         return Engine(constants=(CompiledFunction, Optimizer))
@@ -174,10 +186,14 @@ class CompiledUpdate:
 
     `update` may call `backward()`, clip gradients and step Adam, AdamW, RMSprop or SGD. Its first argument is the
     minibatch: its rows, or their indices. What cannot be compiled runs as written, with one warning.
+
+    Args:
+        bfloat16: let the compiled matrix products round their factors to bfloat16, on a CPU that has AVX-512's
+            instructions for that type. Sums, weights and all else stay float32. Other devices ignore it.
     """
 
-    def __init__(self, update: Callable[..., Any]) -> None:
-        self._eager = _AsWritten(update)
+    def __init__(self, update: Callable[..., Any], *, bfloat16: bool = False) -> None:
+        self._eager, self._bfloat16 = _AsWritten(update), bfloat16 and HAS_BFLOAT16
         self._by_size: dict[int, _Update] = {}
 
     @property
@@ -208,6 +224,9 @@ class CompiledUpdate:
                 if self.compiled and size and size not in self._by_size:
                     obstacle = _TOO_MANY if len(self._by_size) == MAX_SIZES else None
                     self._by_size[size] = _Update(self._eager, self._eager, size, alike[0].device, obstacle)
+                    if self._bfloat16 and alike[0].is_cpu:
+                        backend = functools.partial(CpuKernel, bfloat16=True)
+                        self._by_size[size].bfloat16 = Library(backend, size, alike[0].device)
                 compiles = self.compiled and size in self._by_size
                 done += self._by_size[size].take(alike, arguments) if compiles else [self._eager(arguments)]
         named = ({name: value for (kind, name), value in each.items() if kind == "returned"} for each in done)

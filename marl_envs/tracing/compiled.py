@@ -204,7 +204,7 @@ class CompiledFunction(GraphCache):
             if self._branches is not None and (other := other_branch(self._branches, seen.recorder.branches)):
                 raise other
             program = Program(seen)
-            self._build(program.parts, guard, lambda: program.link(self._library, seen))
+            self._build(program.parts, guard, lambda: self._link(program, seen))
             self._current, self._unsettled = Current(self._keep(program, guard, setting), guard, setting), 0
             return
         self._unsettled += 1
@@ -215,6 +215,9 @@ class CompiledFunction(GraphCache):
                 raise refusal
         elif self._unsettled > MAX_UNSETTLED:
             raise guard.blame("runs other code each time, and changes {}", changed)
+
+    def _link(self, program: Program, seen: StepTrace) -> None:
+        program.link(self._library, seen)
 
 
 def _changes_a_number(seen: StepTrace) -> bool:

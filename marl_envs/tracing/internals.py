@@ -1,7 +1,9 @@
 """The one place that touches torch's private API: operator schemas, the dispatch hook, and Inductor, for GPUs."""
 
 import functools
+import math
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -145,6 +147,17 @@ def has_triton() -> bool:
     return has_triton()
 
 
+def _scan(name: str, terms: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    return getattr(torch, name)(terms, dim, **{"dtype": dtype} if dtype else {}).contiguous()
+
+
+# Inductor 2.11 fails on a long running sum or product of several rows, if the terms broadcast (PyTorch's issue 180221).
+# Under another name, such an operator is left to torch.
+_SCANS, _LONGEST_SCAN = ("cumsum", "cumprod", "logcumsumexp"), 128
+torch.library.define("marl_envs::scan", "(str name, Tensor terms, int dim, ScalarType? dtype=None) -> Tensor")
+torch.library.impl("marl_envs::scan", "default", _scan)
+
+
 def inductor(module: torch.fx.GraphModule, examples: list[Tensor]) -> Kernel:
     """Compile a graph for a GPU and inputs shaped like `examples`, or load it from the cache on disk.
 
@@ -171,6 +184,10 @@ def inductor(module: torch.fx.GraphModule, examples: list[Tensor]) -> Kernel:
             # This copy transposes an input. Inductor would drop it, and make a strided read at every use.
             strides = list(torch.empty(node.meta["form"][0], device="meta").stride())
             node.target, node.args = inductor_prims.force_stride_order, (node.args[0], strides)
+    for name in _SCANS:
+        for node in module.graph.find_nodes(op="call_function", target=getattr(torch.ops.aten, name).default):
+            if (shape := node.meta["form"][0]) and _LONGEST_SCAN < shape[node.args[1]] < math.prod(shape):
+                node.target, node.args = torch.ops.marl_envs.scan.default, (name, *node.args)
     module.recompile()
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
     fakes = [mode.from_tensor(example) for example in examples]
@@ -179,7 +196,9 @@ def inductor(module: torch.fx.GraphModule, examples: list[Tensor]) -> Kernel:
             lowered = make_fx(module, decomposition_table=select_decomp_table())(*fakes)
         lowered.graph.eliminate_dead_code()
         lowered.recompile()
-        compiled: Any = compile_fx_inner(lowered, fakes, is_inference=True)
+        with warnings.catch_warnings():  # Inductor recommends less precise products, which is for the user to choose.
+            warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
+            compiled: Any = compile_fx_inner(lowered, fakes, is_inference=True)
     return getattr(compiled, "current_callable", compiled)
 
 

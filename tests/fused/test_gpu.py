@@ -71,6 +71,29 @@ def test_dropout_draws_what_the_plain_collector_draws():
     twins.assert_fused()
 
 
+def test_products_in_tensor_float_32_are_not_taken_for_a_fault():
+    """torch recommends this precision, in which the order of the operations moves the results far more."""
+    torch.set_float32_matmul_precision("high")
+    try:
+        env = me.make("vmas:navigation", num_envs=512, max_steps=6, seed=0, device="cuda")
+        fused = collector(env, Actor("tanh", 18, 2).cuda(), steps=10)
+        for _ in range(6):
+            next(fused)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert fused.compiled, fused.compile_reason
+
+
+def test_a_long_running_sum_of_terms_that_broadcast():
+    def policy(td):
+        sums = (td[OBSERVATION][..., :1] + torch.linspace(0, 1, 200, device="cuda")).cumsum(-1)
+        return td.set(ACTION, sums.mean(-1, keepdim=True).mul(0.01).sin())
+
+    twins = Twins(partial(Walkers, (19,), continuous=True, device="cuda"), lambda: policy)
+    twins.compare(tolerance=1e-3)
+    twins.assert_fused()
+
+
 def test_an_operator_that_waits_runs_without_a_cuda_graph():
     def policy(td):
         matrix = 3 * torch.eye(2, device="cuda") + td[OBSERVATION][..., None].tanh()

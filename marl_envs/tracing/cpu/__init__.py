@@ -53,8 +53,8 @@ def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 class CpuKernel:
     """A compiled module. Its inputs must be contiguous and shaped like the `examples`, which it does not check."""
 
-    def __init__(self, module: fx.GraphModule, examples: list[Tensor], batch: int) -> None:
-        lowered = Lowering(module, examples, batch)
+    def __init__(self, module: fx.GraphModule, examples: list[Tensor], batch: int, bfloat16: bool = False) -> None:
+        lowered = Lowering(module, examples, batch, bfloat16)
         outside = {load.array: i for i, load in enumerate((*lowered.inputs, *lowered.outputs))}
         planned = schedule(lowered.steps, lowered.only_if, outside, batch)
         self.source = source = Source(planned, [*outside, *planned.whole, *planned.by_tile], batch, lowered.threads)

@@ -120,11 +120,15 @@ class Accumulate(Loop):
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """Stores `weights @ value`: `[rows, depth]` times `[depth, columns, batch]`."""
+    """Stores `weights @ value`: `[rows, depth]` times `[depth, columns, batch]`.
+
+    With `bfloat16`, each element of both holds a pair of factors.
+    """
 
     target: Load
     value: Expression
     weights: Load
+    bfloat16: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +143,7 @@ class Outer:
     value: Expression
     left: Expression
     span: int
+    bfloat16: bool
 
 
 @dataclass(frozen=True, eq=False)

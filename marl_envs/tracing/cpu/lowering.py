@@ -38,6 +38,7 @@ from marl_envs.tracing.refusal import NotCompilable
 _VIEWS = {aten.permute.default, aten.select.int, aten.slice.Tensor, aten.diagonal.default}
 _VIEWS |= {aten.expand.default, aten.reshape.default}
 _COMBINED_BY = {"sum": "add", "any": "bitwise_or", "all": "bitwise_and", "amax": "maximum", "amin": "minimum"}
+_PAIR = "pair({0}, {1})"
 _MAX_TERMS = 48  # A longer expression is stored.
 _MAX_CHOICES = 16  # Along an axis up to this long, comparing the index with each position is faster than a gather.
 _WORK_FOR_A_THREAD = 2**17  # Fewer vector operations than this do not pay for waking a thread.
@@ -50,13 +51,14 @@ class Lowering:
     """The `steps` that compute a module's `outputs` from its `inputs`, all of which are contiguous.
 
     A step that is in `only_if` is skipped unless its flag is set. That is how a reset costs nothing until an env ends.
+    With `bfloat16`, matrix products round their factors to that type.
     """
 
-    def __init__(self, module: fx.GraphModule, examples: Sequence[Tensor], batch: int) -> None:
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Tensor], batch: int, bfloat16: bool) -> None:
         self.steps: list[Step] = []
         self.only_if: dict[Step, Load] = {}
         self.inputs = [allocate(example.shape, example.dtype) for example in examples]
-        self._batch = batch
+        self._batch, self._bfloat16 = batch, bfloat16
         nodes, uses = list(module.graph.nodes), dict[fx.Node, int]()
         for dtype in {node.meta["form"][1] for node in nodes if "form" in node.meta} - operators.TYPES.keys():
             raise NotCompilable(f"uses a tensor of {dtype}", "")
@@ -120,8 +122,8 @@ class Lowering:
         name, named = traits.name, dict(zip(traits.parameters, args, strict=False)) | kwargs
         if name == "full" and dtype in operators.COMPUTED:
             return constant(args[1], dtype, shape)
-        if name == "clone":  # It transposes an input. As a `Call` it is stored once if it is used several times.
-            return Call("{0}", args, dtype) if isinstance(args[0], Load) else args[0]
+        if name == "clone":
+            return self._transposed(args[0]) if isinstance(args[0], Load) else args[0]
         if name == "convert_element_type":
             return cast(args[0], dtype)
         if name == "where" and not args[0].layout.ndim:
@@ -217,6 +219,13 @@ class Lowering:
 
     # Operators that are more than pointwise.
 
+    def _transposed(self, given: Load) -> Expression:
+        """Return the copy of an input that moves its batch axis to the end."""
+        shape = given.layout.shape
+        if given.offsets or not _has_long_rows(given, self._batch):
+            return Call("{0}", (given,), given.dtype)  # As a `Call` it is stored once if it is used several times.
+        return self._reshape(self._stored(self._reshape(given, (-1, self._batch))), shape)
+
     def _cat(self, shape: Any, dtype: torch.dtype, pieces: list[Expression], dim: int = 0) -> Load:
         result, start = allocate(shape, dtype, self._lane(shape)), 0
         for piece in [cast(piece, dtype) for piece in pieces]:
@@ -235,8 +244,28 @@ class Lowering:
         if columns % batch:
             raise Unsupported
         target = allocate((rows, columns // batch, batch), torch.float32)
-        self.steps.append(Product(target, self._reshape(right, (depth, -1, batch)), self._in_memory(left)))
+        value, weights = self._reshape(right, (depth, -1, batch)), self._in_memory(left)
+        if bfloat16 := self._bfloat16 and depth > 1:
+            value, weights = self._in_pairs(value, weights)
+        self.steps.append(Product(target, value, weights, bfloat16))
         return self._reshape(target, (rows, columns))
+
+    def _in_pairs(self, value: Expression, weights: Load) -> tuple[Expression, Load]:
+        """Halve the depth of a product, by pairing each factor in its first half with one in its second."""
+        rows, depth = weights.layout.shape
+        half = (depth + 1) // 2
+
+        def halves(whole: Expression, dim: int) -> tuple[Expression, ...]:
+            starts = (0, depth - half)
+            return tuple(whole.viewed(operator.methodcaller("narrow", dim, start, half)) for start in starts)
+
+        first, second = halves(weights, 1)
+        if depth % 2:  # The middle factor is in both halves, and must count once.
+            pieces = [constant(0, torch.float32, (rows, 1)), weights.viewed(lambda layout: layout[:, half:])]
+            second = self._cat((rows, half), torch.float32, pieces, 1)
+        order = Tensor.t if weights.layout.stride(0) == 1 else Tensor.detach  # Read the weights as they lie in memory.
+        paired = self._stored(Call(_PAIR, (first, second), torch.float32).viewed(order)).viewed(order)
+        return Call(_PAIR, halves(value, 0), torch.float32), paired
 
     def _small_products(self, left: Expression, right: Expression) -> Expression:
         count, rows, depth, columns = shape = (*left.layout.shape, right.layout.shape[2])
@@ -252,7 +281,7 @@ class Lowering:
         span = LANES * min(-(-features // LANES), 4 if LANES == 16 else 2)
         sums = self._filled((self.threads, rows, -(-features // span) * span), 0, torch.float32)
         left, right = (self._reshape(each, (each.layout.shape[0], -1, self._batch)) for each in (left, right))
-        self.steps.append(Outer(sums, right, left, span))
+        self.steps.append(Outer(sums, right, left, span, self._bfloat16))
         sums = sums.viewed(lambda layout: layout[..., :features])
         return self._reshape(self._reduce("sum", sums, [0] * (self.threads > 1)), (rows, features))
 
@@ -354,6 +383,13 @@ def _selecting(user: fx.Node, node: fx.Node) -> Any:
     flag: Any = user.args[0]
     picks = user.target is aten.where.self and node not in user.args[::2]
     return flag if picks and flag.meta.get("form") == ((), torch.bool) else None
+
+
+def _has_long_rows(load: Load, batch: int) -> bool:
+    """Return whether the floats of each env lie together in memory, and are enough to be read a vector at a time."""
+    if load.dtype != torch.float32 or load.layout.shape[-1:] != (batch,) or batch == 1:
+        return False
+    return load.layout.numel() >= LANES * batch and load.layout.movedim(-1, 0).is_contiguous()
 
 
 def _work(node: fx.Node) -> int:

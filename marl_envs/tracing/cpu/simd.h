@@ -202,11 +202,12 @@ template <int64_t LENGTH> INLINE Tile tile_at(int64_t number, int32_t thread) {
     for (int64_t t = thread * TILES(length) / threads; t < (thread + 1) * TILES(length) / threads; t++) \
         if (Tile tile = tile_at<length>(t, thread); true)
 
-template <int N> INLINE i32 is_new(Tile tile) {
-    i32 places;
-    UNROLLED for (int i = 0; i < LANES; i++) places[i] = i;
-    return (places >= tile.repeated) & (places < N);
+INLINE i32 lane_numbers() {
+    i32 numbers;
+    UNROLLED for (int i = 0; i < LANES; i++) numbers[i] = i;
+    return numbers;
 }
+template <int N> INLINE i32 is_new(Tile tile) { return (lane_numbers() >= tile.repeated) & (lane_numbers() < N); }
 
 template <int64_t ROWS, int64_t LENGTH, class T, class V, class Combine>
 OUTLINE void reduce_rows(T* to, const T* from, V identity, Combine combine) {

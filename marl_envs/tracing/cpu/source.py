@@ -121,16 +121,22 @@ class Source:
         return f"{' '.join(outer)} {{ {body} {store} }}"
 
     def _rows(self, step: Loop) -> str | None:
-        """Return faster code for a loop that only copies the whole rows that an index picks."""
+        """Return faster code for a loop that only copies whole rows: each env's own, or those that an index picks."""
         value, (*sizes, length) = step.value, step.value.layout.shape
-        if not (isinstance(value, Load) and value.offsets and value.dtype == torch.float32 and length == self._batch):
+        if not (isinstance(value, Load) and value.dtype == torch.float32 and length == self._batch and len(sizes) == 1):
             return None
-        rows = value.layout.stride() == (1, 0) and value.offsets.layout.stride(0) == 0 and sizes[0] >= LANES
-        if not rows or step.reduction or value.array in self._vectors:
+        if step.reduction or value.array in self._vectors or value.layout.stride(0) != 1 or sizes[0] < LANES:
             return None
-        body, offsets = self._evaluate(value.offsets)
+        if not value.offsets:
+            body, offsets = "", f"lane_numbers() * {value.layout.stride(1)}"
+        elif value.layout.stride(1) == value.offsets.layout.stride(0) == 0:
+            body, name = self._evaluate(value.offsets)
+            offsets = f"{name} * {value.step}"
+        else:
+            return None
+        start = f"{self._start(value)} + tile.lane * {value.layout.stride(1)}"
         return (
-            f"{{ {body} gather_rows<{sizes[0]}, {min(length, LANES)}>({self._start(value)}, {offsets} * {value.step},\n"
+            f"{{ {body} gather_rows<{sizes[0]}, {min(length, LANES)}>({start}, {offsets},\n"
             f"[=](int64_t i0, f32 row) ALWAYS {{ {self._store(step.target, 'row')} }}); }}"
         )
 
@@ -150,7 +156,7 @@ class Source:
 
     def _product(self, step: Product) -> str:
         weights = step.weights.layout
-        sizes = ", ".join(map(str, (*weights.shape, step.target.layout.shape[1], *weights.stride())))
+        sizes = ", ".join(map(str, (int(step.bfloat16), *weights.shape, step.target.layout.shape[1], *weights.stride())))
         return (
             f"multiply<{sizes}>({self._start(step.weights)}, scratch + {self._schedule.scratch_size},\n"
             f"{self._function(step.value)},\n"
@@ -161,8 +167,8 @@ class Source:
         sizes = step.left.layout.shape[0], *step.value.layout.shape[:2], step.span, min(self._batch, LANES)
         sums = f"{self._start(step.target)} + tile.thread * {step.target.layout.stride(0)}"
         return (
-            f"add_outer_products<{', '.join(map(str, sizes))}>({sums}, scratch + {self._schedule.scratch_size}, tile,\n"
-            f"{self._function(step.left)},\n{self._function(step.value)});"
+            f"add_outer_products<{int(step.bfloat16)}, {', '.join(map(str, sizes))}>({sums},\n"
+            f"scratch + {self._schedule.scratch_size}, tile, {self._function(step.left)},\n{self._function(step.value)});"
         )
 
     def _function(self, matrix: Expression) -> str:
