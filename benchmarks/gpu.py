@@ -4,8 +4,8 @@ The torch games follow. `python -m benchmarks.gpu games` times those alone, and 
 """
 
 import functools
+import itertools
 import multiprocessing
-import os
 import sys
 import time
 import traceback
@@ -24,7 +24,9 @@ SCENARIO, EPISODE, STEPS = "navigation", 100, 25
 SIZES = (1024, 8192, 65536)
 SEEN, ACTION = ("agents", "observation"), ("agents", "action")
 DEVICE = "cuda"
-GAME_SIZES, GAME_BATCH_BYTES = (1024, 65536), 2**31
+GAME_SIZES = {1024: 8, 65536: 3}
+"""For each number of envs, how many games compile at a time. Ten of the large ones do not fit in 80 GB."""
+GAME_BATCH_BYTES = 2**31
 
 Work = Callable[[], int]
 
@@ -132,12 +134,12 @@ def _compile(task: games.Task, num_envs: int) -> None:
 
 def torch_games(words: Sequence[str] = ()) -> Iterator[Result]:
     """Time the games of `benchmarks.games` through the compiled collector, one at a time."""
-    cases = [(task, num_envs) for task in games.chosen(words) for num_envs in GAME_SIZES]
-    spawn = multiprocessing.get_context("spawn")
+    chosen = games.chosen(words)
     # Compiling takes most of the time, so several processes fill the cache first. An error shows again below.
-    with ProcessPoolExecutor(min(10, os.cpu_count() or 1), spawn, max_tasks_per_child=1) as pool:
-        wait([pool.submit(_compile, *case) for case in reversed(cases)])
-    for task, num_envs in cases:
+    for num_envs, processes in GAME_SIZES.items():
+        with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+            wait([pool.submit(_compile, task, num_envs) for task in reversed(chosen)])
+    for task, num_envs in itertools.product(chosen, GAME_SIZES):
         name = f"{task.name}, {num_envs:,} envs, compiled collector"
         try:
             rate = race({name: _started(task, num_envs)}, rounds=5, warm_ups=2)[name]

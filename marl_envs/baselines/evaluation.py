@@ -54,7 +54,8 @@ def metrics(episodes: TensorDictBase, settings: Settings) -> dict[str, Tensor]:
     """Score each of the episodes that `me.evaluate` played.
 
     An agent's return is its own and that of each level above it. `return` is the mean over the agents, or the team's
-    with `team_reward`. Several groups that are not one team also get a `<group>/return` each.
+    with `team_reward`. Several groups that are not one team also get a `<group>/return` each. Opponents within a
+    group get a `<group>/<index>/return` each in its place.
     """
 
     def by_episode(key: Key) -> Tensor:
@@ -79,7 +80,9 @@ def metrics(episodes: TensorDictBase, settings: Settings) -> dict[str, Tensor]:
                 "To score a player against a fixed opponent, train with self-play.",
                 stacklevel=2,
             )
-            found |= {"_".join((*group, str(i), "return")): own for i, own in enumerate(values.T)}
+            found |= {name((*group, str(i))): own for i, own in enumerate(values.T)}
+            if len(returns) > 1:
+                del found[name(group)]
             if group in wins:  # One of them always wins.
                 del found[name(group if len(wins) > 1 else (), "win_rate")]
     return found | cuts(episodes, settings)

@@ -164,7 +164,7 @@ def by_side(algorithms: Algorithms) -> dict[str, Algorithms]:
 
     split: dict[str, Algorithms] = defaultdict(dict)
     for name, seeds in algorithms.items():
-        sides = sorted(returns(seeds[0]["evaluations"][-1])) or [""]
+        sides = sorted({side for seed in seeds for record in seed["evaluations"] for side in returns(record)}) or [""]
         for side in sides if opposed else sides[:1]:
             split[side if opposed else ""][name] = [
                 seed | {"evaluations": [plain(record, side, sides) for record in seed["evaluations"]]} for seed in seeds

@@ -162,11 +162,14 @@ def _summary(trainer: Trainer) -> str:
     game = "batched in torch" if envs.is_batched(settings) else "stepped in Python"
     game += f" (backend={settings.options['backend']})" if "backend" in settings.options else ""
     compiled = ["the steps"] * (trainer.fuse and trainer.collector.compiled) + ["the update"] * bool(trainer.updates)
+    rounds = settings.device == "cpu" and any(update.bfloat16 for update in trainer.updates)
+    products = "in bfloat16" if rounds else "in float32, as bfloat16 needs a compiled update on a recent AMD CPU"
     read = {"state": "the game's state", "observations": "all observations"}.get(settings.critic_input)
     return " ".join(
         [
             f"Training {settings.label} on {settings.env}, {game}, into {settings.out}.",
             f"Compiling {' and '.join(compiled)}." if compiled else "Nothing is compiled.",
+            *([f"The update multiplies {products}."] if settings.bfloat16 else []),
             *([f"The critic reads {read}."] if read and settings.central else []),
         ]
     )

@@ -36,7 +36,7 @@ def modules_of(policy: Policy | None) -> list[Module]:
 
 
 def is_random(policy: Policy | None) -> bool:
-    return policy is None or all(each is None for each in by_group(policy).values())
+    return policy is None or (is_by_group(policy) and all(each is None for each in by_group(policy).values()))
 
 
 def require_callable(policy: Any) -> None:

@@ -188,12 +188,14 @@ class CompiledUpdate:
     minibatch: its rows, or their indices. What cannot be compiled runs as written, with one warning.
 
     Args:
-        bfloat16: let the compiled matrix products round their factors to bfloat16, on a CPU that has AVX-512's
-            instructions for that type. Sums, weights and all else stay float32. Other devices ignore it.
+        bfloat16: let the compiled matrix products round their factors to bfloat16, on a CPU where that is faster:
+            AMD's, from Zen 4 on. Sums, weights and all else stay float32. Other devices ignore it.
     """
 
     def __init__(self, update: Callable[..., Any], *, bfloat16: bool = False) -> None:
-        self._eager, self._bfloat16 = _AsWritten(update), bfloat16 and HAS_BFLOAT16
+        self._eager = _AsWritten(update)
+        self.bfloat16 = bfloat16 and HAS_BFLOAT16
+        """Whether bfloat16 was asked for and is faster on this CPU."""
         self._by_size: dict[int, _Update] = {}
 
     @property
@@ -224,7 +226,7 @@ class CompiledUpdate:
                 if self.compiled and size and size not in self._by_size:
                     obstacle = _TOO_MANY if len(self._by_size) == MAX_SIZES else None
                     self._by_size[size] = _Update(self._eager, self._eager, size, alike[0].device, obstacle)
-                    if self._bfloat16 and alike[0].is_cpu:
+                    if self.bfloat16 and alike[0].is_cpu:
                         backend = functools.partial(CpuKernel, bfloat16=True)
                         self._by_size[size].bfloat16 = Library(backend, size, alike[0].device)
                 compiles = self.compiled and size in self._by_size

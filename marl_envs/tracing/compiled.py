@@ -21,6 +21,7 @@ from marl_envs.tracing.trace import StepTrace, trace_step
 from marl_envs.tracing.undo import taken_back
 
 MAX_UNSETTLED = 5  # How many traces in a row may give no graph.
+_NO_CONTEXT = contextlib.nullcontext()
 
 Eager = Callable[[Mapping[Any, Tensor]], dict[Any, Tensor]]
 
@@ -58,7 +59,7 @@ class CompiledFunction(GraphCache):
 
     def _stream(self, only_torch: bool = False) -> contextlib.AbstractContextManager[Any]:
         """Return the context in which the global generators may be drawn from."""
-        return contextlib.nullcontext()
+        return _NO_CONTEXT
 
     @property
     def active(self) -> bool:
@@ -112,7 +113,7 @@ class CompiledFunction(GraphCache):
     def _run(self, current: Current, actions: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
         program: Program = current.graph
         sources = [*actions.values(), *current.guard.tensors]
-        with self._stream(only_torch=True) if program.draws else contextlib.nullcontext():
+        with self._stream(only_torch=True) if program.draws else _NO_CONTEXT:
             outputs = program.attempt(sources)
         if outputs is None:
             return self._miss(actions, program)

@@ -102,7 +102,8 @@ class GraphCache:
         self._until_audit, self._resets_to_audit = self._audit_interval, self._resets_to_audit - at_reset
 
     def _count_compiled(self, steps: int) -> None:
-        self._misses, self._trace_time = max(0, self._misses - steps), max(0, self._trace_time - steps)
+        if self._misses or self._trace_time:
+            self._misses, self._trace_time = max(0, self._misses - steps), max(0, self._trace_time - steps)
 
     def _count_trace(self, guard: StateGuard) -> None:
         self._trace_time += self.limits.trace_cost

@@ -74,6 +74,10 @@ class StateGuard:
         # `holds` runs on every step, so all that it compares is laid out in flat lists.
         free = {path for i, path in enumerate(self.tensor_paths) if i not in self.pinned} | self.numbers.keys()
         fixed = [path for path, place in self.places.items() if path not in free and not _is_immutable(place)]
+        in_code = {path: self.places[path] for path in fixed if _is_of_a_function(self.places[path].holder)}
+        self._functions = [place.holder.target for place in in_code.values()]
+        self._names, self._code = [place.key for place in in_code.values()], [self.values[path] for path in in_code]
+        fixed = [path for path in fixed if path not in in_code]
         self._holders = [_readable(self.places[path].holder) for path in fixed]
         self._keys, self._values = [self.places[path].key for path in fixed], [self.values[path] for path in fixed]
         opened = [self.values[path] for path in self._opened.values()]
@@ -104,6 +108,7 @@ class StateGuard:
         try:
             return (
                 all(map(is_, map(getitem, self._holders, self._keys), self._values))
+                and all(map(is_, map(getattr, self._functions, self._names), self._code))
                 and all(map(is_, map(vars, self._objects), self._dicts))
                 and self._summarise() == self._summary
                 and self._sets == self._set_contents
@@ -117,7 +122,7 @@ class StateGuard:
         try:
             tensors: list[Any] = list(map(getitem, self.holders, self.keys))
             changed = list(compress(count(), map(is_not, tensors, self.tensors)))
-            if any(describe(tensors[i]) != self.kinds[i] for i in changed):
+            if changed and any(describe(tensors[i]) != self.kinds[i] for i in changed):
                 return None
         except (LookupError, AttributeError):
             return None
@@ -155,7 +160,8 @@ class StateGuard:
                 old = self.values[path]
                 self._uses.append((path, uses[id(old)], uses[id(vars(old))] if _has_dict(old) else []))
         for path, uses_of_it, uses_of_attributes in self._uses:
-            new = copy.copy(self.values[path])
+            old = self.values[path]
+            new = old.copy() if type(old) is dict else copy.copy(old)
             for table, key in uses_of_it:
                 table[key] = new
             for table, key in uses_of_attributes:
@@ -287,6 +293,10 @@ def _has_dict(value: Any) -> bool:
 def _is_immutable(place: Place) -> bool:
     holder = type(place.holder)
     return holder is tuple or holder is Items or (holder is Attributes and kind_of(place.owner) == "wrapper")
+
+
+def _is_of_a_function(holder: Any) -> bool:
+    return type(holder) is Attributes and kind_of(holder.target) == "function"
 
 
 def _readable(holder: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from marl_envs.tracing import cuda, internals, kernels
 from marl_envs.tracing.graphs import plain_modes
+from marl_envs.tracing.recorder import Draw
 from marl_envs.tracing.refusal import NotCompilable
 from marl_envs.tracing.trace import StepTrace
 from marl_envs.tracing.writeback import WriteBack, any_other_way
@@ -23,6 +24,7 @@ class Program(WriteBack):
         recorder = trace.recorder
         flag = [any_other_way(self.graph, self.branches)] if self.branches else []
         states = [draw.after for draw in self.draws if draw.after]
+        self._advanced = list(enumerate((draw for draw in self.draws if draw.after), len(self.values)))
         self.parts = kernels.partition([*map(self.graph.plain, [*self.values, *states]), *flag])
         self.has_parameters = any(recorder.sources[i].requires_grad for i in recorder.inputs if i >= len(trace.actions))
         self.finish(trace)
@@ -67,14 +69,15 @@ class Program(WriteBack):
         """Return the graph's outputs. If the step has to be eager, return None and leave the generators unmoved."""
         if self.has_parameters and torch.is_grad_enabled():
             return None
-        states = self.generator_states()
-        # If an input was resized or an index is out of range, the eager step copes or raises the usual error.
-        with contextlib.suppress(RuntimeError, IndexError):
-            outputs = self.kernel(self.inputs([*sources, *(draw.again() for draw in self.draws)]))
+        states = self.generator_states() if self.draws else []
+        try:
+            outputs = self.kernel(self.inputs([*sources, *map(Draw.again, self.draws)]))
             if not (self.branches and outputs[-1].item()):
-                for i, draw in enumerate((draw for draw in self.draws if draw.after), len(self.values)):
+                for i, draw in self._advanced:
                     draw.advance(outputs[i])
                 return outputs
+        except (RuntimeError, IndexError):
+            pass  # An input was resized or an index is out of range. The eager step copes, or raises the usual error.
         self.generator_states(states)
         return None
 

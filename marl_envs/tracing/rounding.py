@@ -63,14 +63,14 @@ def disagreement(
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return i
         allowed = TOLERANCE * (1 + theirs.detach().abs().nan_to_num(0, 0)) if theirs.is_floating_point() else None
-        excess[i] = _distance(ours, theirs) - (0 if allowed is None else allowed.cpu())
+        excess[i] = _distance(ours, theirs) - (0 if allowed is None else allowed.to(ours.device))
     first: Sequence[Tensor] = ()
     for _ in range(_MAX_RUNS):
         if not any((gap > 0).any() for gap in excess.values()):
             return None
         first, again = first or rerun(), rerun()
         excess = {
-            i: gap.masked_fill(gap <= _MARGIN * _distance(again[i], first[i]), 0)
+            i: gap.masked_fill(gap <= _MARGIN * _distance(again[i], first[i]).to(gap.device), 0)
             for i, gap in excess.items()
             if (gap > 0).any()
         }
@@ -78,6 +78,6 @@ def disagreement(
 
 
 def _distance(a: Tensor, b: Tensor) -> Tensor:
-    """Return `|a - b|` on the CPU: 0 where both are NaN or the same infinity, and infinite where only one is."""
-    a, b = (each.detach().to("cpu", torch.complex128 if each.is_complex() else torch.float64) for each in (a, b))
+    """Return `|a - b|`: 0 where both are NaN or the same infinity, and infinite where only one is."""
+    a, b = (each.detach().to(a.device, torch.complex128 if each.is_complex() else torch.float64) for each in (a, b))
     return (a - b).abs().nan_to_num(torch.inf, torch.inf).masked_fill((a == b) | (a.isnan() & b.isnan()), 0)

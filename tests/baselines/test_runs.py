@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 import marl_envs as me
 from marl_envs import baselines
+from marl_envs.baselines import scores
 from marl_envs.baselines.trainer import Trainer
 from marl_envs.cli import main
 from marl_envs_adapters import GymEnv
@@ -364,7 +365,10 @@ def test_opponents_in_one_group_are_scored_one_by_one(tmp_path):
     with pytest.warns(UserWarning, match="they are opponents"):
         train(tmp_path, "--evaluations 1 --eval-episodes 4 --eval-actions sampled", "pettingzoo:classic/tictactoe")
     first = evaluations(tmp_path)[0]
-    assert any(first["agents_0_return"]) and first["agents_0_return"] == [-each for each in first["agents_1_return"]]
+    assert any(first["agents/0/return"]) and first["agents/0/return"] == [-each for each in first["agents/1/return"]]
+    curves = scores.curves({"game": {"mappo": [{"seed": 0, "evaluations": [first]}]}}, ["return"])
+    mean = sum(first["agents/0/return"]) / 4
+    assert {curve.metric: curve.scores.item() for curve in curves} == {"agents/0/return": mean, "agents/1/return": -mean}
 
 
 def test_a_grid_of_a_few_whole_values_is_never_shrunk(tmp_path):

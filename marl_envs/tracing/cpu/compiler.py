@@ -23,7 +23,9 @@ _FLAGS += " -ffp-contract=off -fno-math-errno -fno-trapping-math"
 _AVX2 = "-mavx2 -mfma"
 _PROCESSORS = {"AVX512": (16, f"{_AVX2} -mavx512f -mavx512dq -mavx512vl -mavx512bw"), "AVX2": (8, _AVX2)}
 LANES, _INSTRUCTIONS = _PROCESSORS.get(torch.backends.cpu.get_cpu_capability(), (4, ""))
-HAS_BFLOAT16 = LANES == 16 and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+_FEATURES = torch.cpu.get_capabilities()
+# Intel's processors have the same instructions, but multiply more slowly with them than in float32.
+HAS_BFLOAT16 = LANES == 16 and bool(_FEATURES.get("avx512_bf16")) and "AMD" in _FEATURES["cpu_name"]
 
 
 def _command() -> list[str]:
