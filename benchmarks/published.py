@@ -1,7 +1,7 @@
 """Reproduce the published tables of docs/baselines.md with the bundled presets. Exits with 1 if a goal is missed.
 
     python -m benchmarks.published
-    python -m benchmarks.published --only rware --seeds 6 7 8
+    python -m benchmarks.published --only rware --seeds 9 10 11
     python -m benchmarks.published --report benchmarks/evaluations
 
 Finished runs are skipped and stopped ones resumed, as by `marl-envs sweep`.
@@ -142,7 +142,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     flag = parser.add_argument
     flag("--only", nargs="+", default=[""], metavar="WORD", help="the rows whose algorithm:env contains one of these")
-    flag("--seeds", nargs="+", type=int, default=[3, 4, 5], metavar="N", help="(default: 3 4 5)")
+    flag("--seeds", nargs="+", type=int, default=[6, 7, 8], metavar="N", help="(default: 6 7 8)")
     flag("--device", help="default: each run's own")
     flag("--jobs", type=int, help="runs at a time (default: one for each core)")
     flag("--out", type=Path, default="runs/published", help="for the runs and the report (default: %(default)s)")
