@@ -184,12 +184,8 @@ def _split(key: str) -> tuple[str, str]:
     return side, "sampled_" * key.startswith("sampled_") + metric
 
 
-def read_curves(root: str | os.PathLike[str], metrics: Sequence[str] = ("return",)) -> list[Curve]:
-    """Read the finished runs under `root`, and give each task the first of `metrics` that all of its runs have."""
-    return curves(read_results(root), metrics)
-
-
 def curves(results: Results, metrics: Sequence[str]) -> list[Curve]:
+    """Give each task the first of `metrics` that all of its runs have."""
     found: dict[tuple[str, str, str], Curve] = {}  # Sides may share a metric, such as the episodes' length.
     for task in results:
         known: set[str] = set()

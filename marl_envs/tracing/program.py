@@ -10,7 +10,6 @@ from torch import Tensor
 
 from marl_envs.tracing import cuda, internals, kernels
 from marl_envs.tracing.graphs import plain_modes
-from marl_envs.tracing.recorder import Draw
 from marl_envs.tracing.refusal import NotCompilable
 from marl_envs.tracing.trace import StepTrace
 from marl_envs.tracing.writeback import WriteBack, any_other_way
@@ -71,7 +70,7 @@ class Program(WriteBack):
             return None
         states = self.generator_states() if self.draws else []
         try:
-            outputs = self.kernel(self.inputs([*sources, *map(Draw.again, self.draws)]))
+            outputs = self.kernel(self.inputs([*sources, *[draw.again() for draw in self.draws]]))
             if not (self.branches and outputs[-1].item()):
                 for i, draw in self._advanced:
                     draw.advance(outputs[i])

@@ -368,7 +368,10 @@ def test_opponents_in_one_group_are_scored_one_by_one(tmp_path):
     assert any(first["agents/0/return"]) and first["agents/0/return"] == [-each for each in first["agents/1/return"]]
     curves = scores.curves({"game": {"mappo": [{"seed": 0, "evaluations": [first]}]}}, ["return"])
     mean = sum(first["agents/0/return"]) / 4
-    assert {curve.metric: curve.scores.item() for curve in curves} == {"agents/0/return": mean, "agents/1/return": -mean}
+    assert {curve.metric: curve.scores.item() for curve in curves} == {
+        "agents/0/return": mean,
+        "agents/1/return": -mean,
+    }
 
 
 def test_a_grid_of_a_few_whole_values_is_never_shrunk(tmp_path):

@@ -35,7 +35,7 @@ def test_a_goal_needs_the_score_and_the_time(tmp_path, score, seconds, met):
 
 @pytest.mark.slow
 def test_a_run_is_scored_on_the_original_and_kept(tmp_path, monkeypatch, capsys):
-    preset = (settings.PRESETS / "lbforaging.toml").read_text().replace("12_000_000", "8192\ncompile = false")
+    preset = (settings.PRESETS / "lbforaging.toml").read_text().replace("8_000_000", "8192\ncompile = false")
     (tmp_path / "short.toml").write_text(re.sub(r"evaluations = \d+", "evaluations = 1", preset))
 
     def runs(task, seeds):

@@ -156,7 +156,9 @@ class Source:
 
     def _product(self, step: Product) -> str:
         weights = step.weights.layout
-        sizes = ", ".join(map(str, (int(step.bfloat16), *weights.shape, step.target.layout.shape[1], *weights.stride())))
+        sizes = ", ".join(
+            map(str, (int(step.bfloat16), *weights.shape, step.target.layout.shape[1], *weights.stride()))
+        )
         return (
             f"multiply<{sizes}>({self._start(step.weights)}, scratch + {self._schedule.scratch_size},\n"
             f"{self._function(step.value)},\n"
