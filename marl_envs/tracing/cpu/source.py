@@ -170,7 +170,8 @@ class Source:
         sums = f"{self._start(step.target)} + tile.thread * {step.target.layout.stride(0)}"
         return (
             f"add_outer_products<{int(step.bfloat16)}, {', '.join(map(str, sizes))}>({sums},\n"
-            f"scratch + {self._schedule.scratch_size}, tile, {self._function(step.left)},\n{self._function(step.value)});"
+            f"scratch + {self._schedule.scratch_size}, tile, {self._function(step.left)},\n"
+            f"{self._function(step.value)});"
         )
 
     def _function(self, matrix: Expression) -> str:
