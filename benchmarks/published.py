@@ -1,7 +1,7 @@
 """Reproduce the published tables of docs/baselines.md with the bundled presets. Exits with 1 if a goal is missed.
 
     python -m benchmarks.published
-    python -m benchmarks.published --only rware --seeds 9 10 11
+    python -m benchmarks.published --only rware --seeds 20 21 22
     python -m benchmarks.published --report benchmarks/evaluations
 
 Finished runs are skipped and stopped ones resumed, as by `marl-envs sweep`.
@@ -54,6 +54,8 @@ TASKS = (
     Task("qmix", "lbforaging:8x8-2p-2f-coop", 0.96, 2_000_000, 15),
     Task("qmix", "lbforaging:2s-10x10-3p-3f", 0.90, 2_000_000, 15),
 )
+SEEDS = {"mappo": (6, 7, 8), "qmix": (9, 10, 11)}
+"""No setting was chosen on these."""
 ORIGINAL_EPISODES = {"lbforaging": 500, "rware": 50}
 """How many new episodes each final policy plays in the Python original."""
 COLUMNS = ("seed", "game", "frames", "seconds", "episodes", "score")
@@ -142,7 +144,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     flag = parser.add_argument
     flag("--only", nargs="+", default=[""], metavar="WORD", help="the rows whose algorithm:env contains one of these")
-    flag("--seeds", nargs="+", type=int, default=[6, 7, 8], metavar="N", help="(default: 6 7 8)")
+    flag("--seeds", nargs="+", type=int, metavar="N", help="default: those of the table")
     flag("--device", help="default: each run's own")
     flag("--jobs", type=int, help="runs at a time (default: one for each core)")
     flag("--out", type=Path, default="runs/published", help="for the runs and the report (default: %(default)s)")
@@ -156,10 +158,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     failures = []
     if not args.report:
-        runs = [run for task in tasks for run in task.runs(args.seeds)]
+        runs = [run for task in tasks for run in task.runs(args.seeds or SEEDS[task.algorithm])]
         failures = sweeps.complete(runs, args.out, args.jobs, args.device)
         for task in tasks:
-            keep(task, args.seeds, args.out)
+            keep(task, args.seeds or SEEDS[task.algorithm], args.out)
     folder = args.report or args.out / "evaluations"
     if not (outcomes := [Outcome.read(task, folder) for task in tasks if (folder / task.file).exists()]):
         parser.error(f"{folder} holds no evaluations of these rows")

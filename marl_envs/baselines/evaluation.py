@@ -55,7 +55,7 @@ def metrics(episodes: TensorDictBase, settings: Settings) -> dict[str, Tensor]:
 
     An agent's return is its own and that of each level above it. `return` is the mean over the agents, or the team's
     with `team_reward`. Several groups that are not one team also get a `<group>/return` each. Opponents within a
-    group get a `<group>/<index>/return` each in its place.
+    group get a `<group>/<index>/return` each as well.
     """
 
     def by_episode(key: Key) -> Tensor:
@@ -81,8 +81,6 @@ def metrics(episodes: TensorDictBase, settings: Settings) -> dict[str, Tensor]:
                 stacklevel=2,
             )
             found |= {name((*group, str(i))): own for i, own in enumerate(values.T)}
-            if len(returns) > 1:
-                del found[name(group)]
             if group in wins:  # One of them always wins.
                 del found[name(group if len(wins) > 1 else (), "win_rate")]
     return found | cuts(episodes, settings)

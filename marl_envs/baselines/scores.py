@@ -165,7 +165,9 @@ def by_side(algorithms: Algorithms) -> dict[str, Algorithms]:
     split: dict[str, Algorithms] = defaultdict(dict)
     for name, seeds in algorithms.items():
         sides = sorted({side for seed in seeds for record in seed["evaluations"] for side in returns(record)}) or [""]
-        for side in sides if opposed else sides[:1]:
+        # A group of opponents is not a side. Where it was not scored one by one, each of them got 0, as the group did.
+        own_sides = [side for side in sides if not any(other.startswith(f"{side}/") for other in sides)]
+        for side in own_sides if opposed else sides[:1]:
             split[side if opposed else ""][name] = [
                 seed | {"evaluations": [plain(record, side, sides) for record in seed["evaluations"]]} for seed in seeds
             ]
@@ -195,7 +197,8 @@ def curves(results: Results, metrics: Sequence[str]) -> list[Curve]:
             wanted = (_split(key)[1] if _split(key)[0] == side else key for key in metrics)
             if metric := next((key for key in wanted if key in shared), None):
                 for name, seeds in algorithms.items():
-                    label = _own_keys(results[task][name][0]["evaluations"][-1], side).get(metric, metric)
+                    scored = {key: None for seed in results[task][name] for each in seed["evaluations"] for key in each}
+                    label = _own_keys(scored, side).get(metric, metric)
                     numbers = [seed["seed"] for seed in seeds]
                     found[task, label, name] = Curve(task, label, name, numbers, *_columns(seeds, metric), side)
         if not any(key[0] == task for key in found):

@@ -57,7 +57,7 @@ class Settings:
     compile: bool | None = setting(
         None, "compile the update and a torch env's steps (default: where it pays)", free=True
     )
-    bfloat16: bool = setting(False, "multiply in bfloat16 in the compiled update, if that is faster here", free=True)
+    bfloat16: bool = setting(False, "multiply in bfloat16 in the compiled update, if that is faster here")
 
     team_reward: bool = setting(False, "train every agent on the sum of all agents' rewards")
     action_mask: bool = setting(True, "keep to the actions that the game says are legal")

@@ -65,14 +65,18 @@ class _AsWritten:
 class _Update(CompiledFunction):
     owner, name, log = "The update", "the update", logging.getLogger("marl_envs.learn")
     limits = CompiledFunction.limits._replace(compiles=12)  # One function may train several networks in turn.
-    bfloat16: Library | None = None
-    """The code that runs, if its matrix products are to be in bfloat16."""
+    bfloat16 = False
+    """Whether to run matrix products in bfloat16, from a second library of compiled code."""
+
+    @functools.cached_property
+    def _rounded(self) -> Library:
+        return Library(functools.partial(CpuKernel, bfloat16=True), self._batch, self._device)
 
     def _link(self, program: Program, seen: StepTrace) -> None:
         super()._link(program, seen)
-        if self.bfloat16:
-            self.bfloat16.build(program.parts)
-            program.run_as(self.bfloat16)
+        if self.bfloat16 and self._device.type == "cpu":
+            self._rounded.build(program.parts)
+            program.run_as(self._rounded)
 
     def engine(self) -> Engine:
         return Engine(constants=(CompiledFunction, Optimizer))
@@ -192,11 +196,16 @@ class CompiledUpdate:
             AMD's, from Zen 4 on. Sums, weights and all else stay float32. Other devices ignore it.
     """
 
+    _wants_bfloat16 = False
+
     def __init__(self, update: Callable[..., Any], *, bfloat16: bool = False) -> None:
-        self._eager = _AsWritten(update)
-        self.bfloat16 = bfloat16 and HAS_BFLOAT16
-        """Whether bfloat16 was asked for and is faster on this CPU."""
+        self._eager, self._wants_bfloat16 = _AsWritten(update), bfloat16
         self._by_size: dict[int, _Update] = {}
+
+    @property
+    def bfloat16(self) -> bool:
+        """Whether bfloat16 was asked for and is faster on this CPU."""
+        return self._wants_bfloat16 and HAS_BFLOAT16
 
     @property
     def compiled(self) -> bool:
@@ -226,10 +235,10 @@ class CompiledUpdate:
                 if self.compiled and size and size not in self._by_size:
                     obstacle = _TOO_MANY if len(self._by_size) == MAX_SIZES else None
                     self._by_size[size] = _Update(self._eager, self._eager, size, alike[0].device, obstacle)
-                    if self.bfloat16 and alike[0].is_cpu:
-                        backend = functools.partial(CpuKernel, bfloat16=True)
-                        self._by_size[size].bfloat16 = Library(backend, size, alike[0].device)
-                compiles = self.compiled and size in self._by_size
-                done += self._by_size[size].take(alike, arguments) if compiles else [self._eager(arguments)]
+                if self.compiled and size in self._by_size:
+                    self._by_size[size].bfloat16 = self.bfloat16  # A copy may have moved to another CPU.
+                    done += self._by_size[size].take(alike, arguments)
+                else:
+                    done.append(self._eager(arguments))
         named = ({name: value for (kind, name), value in each.items() if kind == "returned"} for each in done)
         return [each.get(None, each or None) for each in named]

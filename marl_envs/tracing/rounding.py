@@ -63,7 +63,8 @@ def disagreement(
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return i
         allowed = TOLERANCE * (1 + theirs.detach().abs().nan_to_num(0, 0)) if theirs.is_floating_point() else None
-        excess[i] = _distance(ours, theirs) - (0 if allowed is None else allowed.to(ours.device))
+        if ((gap := _distance(ours, theirs) - (0 if allowed is None else allowed.to(ours.device))) > 0).any():
+            excess[i] = gap
     first: Sequence[Tensor] = ()
     for _ in range(_MAX_RUNS):
         if not any((gap > 0).any() for gap in excess.values()):

@@ -374,6 +374,15 @@ def test_opponents_in_one_group_are_scored_one_by_one(tmp_path):
     }
 
 
+@pytest.mark.parametrize("other", [{}, {"return": [2], "red/return": [0], "blue/return": [4]}])
+def test_opponents_keep_their_rows_where_every_game_was_drawn(other):
+    drawn = {"frames": 1, "return": [0]} | other
+    ends = [drawn, drawn | {"red/0/return": [1], "red/1/return": [-1]}]
+    seeds = [{"seed": seed, "evaluations": [end]} for seed, end in enumerate(ends)]
+    found = {curve.metric: curve.scores.ravel().tolist() for curve in scores.curves({"a": {"b": seeds}}, ["return"])}
+    assert found == {"red/0/return": [0, 1], "red/1/return": [0, -1]} | ({"blue/return": [4, 4]} if other else {})
+
+
 def test_a_grid_of_a_few_whole_values_is_never_shrunk(tmp_path):
     with baselines.make_env(settings(tmp_path, "observation=grid --image-size 8", PUZZLE), 2) as env:
         assert env.reset()["agents", "observation"].shape[-2:] == (9, 8)

@@ -1,5 +1,6 @@
 """`CompiledUpdate(bfloat16=True)` rounds the factors of matrix products, and changes nothing else."""
 
+import copy
 from itertools import pairwise
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from marl_envs import learn
+from marl_envs.learn import updates
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +55,15 @@ def test_a_nan_stays_a_nan_in_its_own_row():
     update([rows] * 3)
     rows[4, 17] = torch.nan
     assert update([rows])[0]["outputs"].isnan().any(1).tolist() == [row == 4 for row in range(11)]
+
+
+def test_a_copy_rounds_alike_unless_its_processor_cannot(monkeypatch):
+    update, _, _ = both_ways((18, 40, 5), (11,), torch.randn)
+    minibatches = list(torch.randn(4, 11, 18))
+    torch.testing.assert_close(copy.deepcopy(update)(minibatches), update(minibatches), atol=0, rtol=0)
+    monkeypatch.setattr(updates, "HAS_BFLOAT16", False)
+    plain = list(map(update._eager.update, minibatches))
+    torch.testing.assert_close(copy.deepcopy(update)(minibatches), plain, atol=1e-4, rtol=1e-5)
 
 
 def test_it_is_off_unless_asked_for():

@@ -6,7 +6,12 @@ constexpr int SUMS = LANES == 16 ? 24 : 12;
 // and are added up in float32. Only code that sets PAIRS uses these instructions.
 
 // Rounds to bfloat16. The result's first half holds all of a, and its second half all of b.
+INLINE f32 rounded(f32 a, f32 b);
+INLINE f32 add_pairs(f32 a, f32 b, f32 sum);
+#if LANES == 16
 INLINE f32 rounded(f32 a, f32 b) { asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(a) : "v"(b)); return a; }
+INLINE f32 add_pairs(f32 a, f32 b, f32 sum) { asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); return sum; }
+#endif
 
 template <int... I> INLINE f32 pair(f32 a, f32 b, std::integer_sequence<int, I...>) {
     auto halves = bits<Vector<int16_t, 2 * LANES>>(rounded(a, b));
@@ -15,8 +20,8 @@ template <int... I> INLINE f32 pair(f32 a, f32 b, std::integer_sequence<int, I..
 INLINE f32 pair(f32 a, f32 b) { return pair(a, b, std::make_integer_sequence<int, 2 * LANES>()); }
 
 template <bool PAIRS> INLINE f32 add_product(f32 a, f32 b, f32 sum) {
-    if constexpr (!PAIRS) return fused_multiply_add(a, b, sum);
-    else { asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); return sum; }
+    if constexpr (PAIRS) return add_pairs(a, b, sum);
+    else return fused_multiply_add(a, b, sum);
 }
 
 template <bool PAIRS, int ROWS, int COLUMNS, int64_t DEPTH, int64_t ROW_STRIDE, int64_t DEPTH_STRIDE, class Store>
