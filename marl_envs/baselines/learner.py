@@ -15,6 +15,7 @@ from marl_envs.baselines.networks import (
     Gaussian,
     Key,
     Layer,
+    LegacyChoices,
     Memory,
     PerAgent,
     Reader,
@@ -113,8 +114,9 @@ class Learner(nn.Module):
         actions = leaves(env.action_spec, (*group, "action"))
         self.parts = [key[len(group) + 1 :] for key in actions]
         self.masked = [bool(leaves(specs, (*group, "action_mask", *part))) for part in self.parts]
+        choices = LegacyChoices if settings.legacy else Choices
         self.heads = nn.ModuleList(
-            (Gaussian if isinstance(spec, me.Bounded | me.Unbounded) else Choices)(spec, 1 + len(agents), hidden, layer)
+            (Gaussian if isinstance(spec, me.Bounded | me.Unbounded) else choices)(spec, 1 + len(agents), hidden, layer)
             for spec in actions.values()
         )
 

@@ -369,17 +369,28 @@ class Choices(nn.Module):
         if legal is not None:
             logits = logits.masked_fill(~legal.reshape(logits.shape), -1e9)
         if sample is None:
-            # The largest logit after Gumbel noise is a draw from the softmax. A 0 would rule out a legal choice.
-            noisy = logits - (-torch.rand_like(logits).clamp(min=1e-10).log()).log() if self.training else logits
+            # The largest logit after Gumbel noise is a draw from the softmax.
+            noisy = logits - self.exponential(logits).log() if self.training else logits
             sample = torch.stack([part.argmax(-1) for part in noisy.split(self.sizes, -1)], -1)
         log_probs = [part.log_softmax(-1) for part in logits.split(self.sizes, -1)]
         chosen: Any = sum(part.gather(-1, sample[..., i : i + 1]) for i, part in enumerate(log_probs))
         entropy: Any = -sum((part.exp() * part).sum(-1, keepdim=True) for part in log_probs)
         return Draw(sample, chosen, entropy)
 
+    def exponential(self, like: Tensor) -> Tensor:
+        """Draw from the exponential distribution, faster than torch. A uniform 0 would rule out a legal choice."""
+        return -torch.rand_like(like).clamp(min=1e-10).log()
+
     def action(self, sample: Tensor) -> Tensor:
         value = nn.functional.one_hot(sample, self.one_hot) if self.one_hot else sample
         return value.reshape((*sample.shape[:-1], *self.shape)).to(self.dtype)
+
+
+class LegacyChoices(Choices):
+    """Draws the numbers that version 0.1.0 drew, so that its checkpoints resume exactly."""
+
+    def exponential(self, like: Tensor) -> Tensor:
+        return torch.empty_like(like).exponential_()
 
 
 class Gaussian(nn.Module):

@@ -261,8 +261,8 @@ class Lowering:
 
         first, second = halves(weights, 1)
         if depth % 2:  # The middle factor is in both halves, and must count once.
-            pieces = [constant(0, torch.float32, (rows, 1)), weights.viewed(lambda layout: layout[:, half:])]
-            second = self._cat((rows, half), torch.float32, pieces, 1)
+            rest = weights.viewed(lambda layout: layout[:, half:])
+            second = self._cat((rows, half), torch.float32, [constant(0, torch.float32, (rows, 1)), rest], 1)
         order = Tensor.t if weights.layout.stride(0) == 1 else Tensor.detach  # Read the weights as they lie in memory.
         paired = self._stored(Call(_PAIR, (first, second), torch.float32).viewed(order)).viewed(order)
         return Call(_PAIR, halves(value, 0), torch.float32), paired
