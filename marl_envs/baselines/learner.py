@@ -132,11 +132,6 @@ class Learner(nn.Module):
         self.critic_body = nn.Sequential(*body(critic_hidden, critic_layer), critic_layer(critic_hidden, 1, gain=1))
         self.value_norm = learn.ValueNorm(decay=0.95)
 
-    @property
-    def scaled_keys(self) -> list[Key]:
-        """The keys that `rescale` reads."""
-        return [*self.own.shapes, *(self.state.shapes if self.state else ()), (*self.group, "mask")]
-
     def rescale(self, frames: TensorDictBase) -> None:
         """Keep the inputs at mean 0 and variance 1, so that a faint sensor counts as much as a strong one."""
         self.input_norm.update(self.own(frames), frames[*self.group, "mask"])

@@ -80,8 +80,7 @@ class PPO:
         self.improve(work, [chosen for order in orders for chosen in order.chunk(settings.minibatches)])
         if progress and batch.numel() > SCALED_BY and not settings.legacy:
             drawn = torch.randperm(batch.numel(), device=moves.device)[:SCALED_BY]
-            read = batch.select(*(key for learner in self.policy for key in learner.scaled_keys))
-            batch = read[drawn // batch.shape[1], drawn % batch.shape[1]]
+            batch = batch.exclude("next")[drawn // batch.shape[1], drawn % batch.shape[1]]
         for learner, rows in work.items():
             if settings.tensorboard:
                 with torch.no_grad():
