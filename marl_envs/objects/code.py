@@ -253,7 +253,7 @@ def members(place: Place, reads: Callable[[str], bool] = _is_users) -> dict[Any,
     Those are an object's `__class__`, the attributes of a class or a module, and the globals and the imported modules
     that a function names. Only modules for which `reads` is true are looked into.
     """
-    value, found = place.holder[place.key], parts(place)
+    value, found = place.get(), parts(place)
     kind = kind_of(value)
     if kind == "namespace" and isinstance(value, type):
         for base in value.__mro__:

@@ -206,7 +206,7 @@ def parts(
     >>> list(parts(Place.of({"a": 1, (0, 1): 2}))), list(parts(Place.of(functools.partial(print, 1))))
     (['a', '(0, 1)'], ['func', 'args', 'keywords'])
     """
-    value, owner = place.holder[place.key], place.owner
+    value, owner = place.get(), place.owner
     kind = kind_of(value)
     found: dict[Any, Place] = {}
     if kind in _WITHOUT_PARTS:
@@ -217,7 +217,7 @@ def parts(
         held = next(held for cls, held in _WRAPPERS.items() if isinstance(value, cls))
         return {name: Place(Attributes(value), name, value) for name in held}
     if kind == "dict":
-        found = {_label(key, i, labels or {}): Place(value, key, owner) for i, key in enumerate(value)}
+        found = {_label(key, i, labels or {}): Place(value, key, owner) for i, key in enumerate(list(value))}
     elif kind in ("list", "tuple", "set"):
         holder = value if kind == "list" else Items(place.holder, place.key) if kind == "tuple" else tuple(value)
         found = {i: Place(holder, i, owner) for i in range(len(value))}
@@ -268,13 +268,17 @@ def walk(
     """Return `roots` and every place below them, by path, nearest first.
 
     The walk looks inside each object once, at the first place for which `enter` is true. See `parts` for the rest.
+    A place may be gone by the time it is read, as when the garbage collector empties an entry of a weak dict.
 
     >>> list(walk([(("game",), Place.of({"levels": [1, 2]}))]))
     [('game',), ('game', 'levels'), ('game', 'levels', 0), ('game', 'levels', 1)]
     """
     found, seen = list(roots), dict[int, Any]()
     for path, place in found:  # The list grows as it is read.
-        kind = _kind_of(type(value := place.holder[place.key]))  # type: ignore[arg-type]
+        try:
+            kind = _kind_of(type(value := place.holder[place.key]))  # type: ignore[arg-type]
+        except (LookupError, AttributeError):
+            continue
         if kind in _WITHOUT_PARTS or id(value) in seen or (kind == "tuple" and is_plain(value)):
             continue
         if enter is None or enter(path, place):

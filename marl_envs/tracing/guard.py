@@ -217,7 +217,7 @@ class StateGuard:
     def _visit(self, path: Path, place: Place) -> dict[Any, Place]:
         """Add the value at `place` to the signature, and return the places inside it that the step may read."""
         self.places[path] = place
-        value = self.values[path] = place.holder[place.key]
+        value = self.values[path] = place.get()
         kind, cls = kind_of(value), type(value)
         if self._scope.numbers.is_input(path, value) and self._is_settable(place):
             self.signature[path], self.numbers[path] = "number", place
@@ -249,7 +249,7 @@ class StateGuard:
         if type(value) is types.BuiltinFunctionType and value.__module__ and not is_watched(value.__module__):
             return {}
         found = self._scope.named(value, members(place, is_watched), self._everything)
-        if kind == "dict" and not all(map(is_plain, value)):
+        if kind == "dict" and not all(map(is_plain, list(value))):
             found["keys()"] = Place((tuple(value),), 0)
         if kind == "function":
             found.pop("__class__", None)

@@ -4,6 +4,7 @@ import array
 import collections
 import dataclasses
 import functools
+import gc
 import itertools
 import math
 import queue
@@ -12,6 +13,7 @@ import sqlite3
 import sys
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -19,9 +21,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from marl_envs import rng
 from marl_envs.objects.code import Reach, follow, is_shared, names
 from marl_envs.objects.places import ABSENT, Place, is_transparent, walk
 from marl_envs.objects.snapshot import Snapshot, differences, equal
+from marl_envs.tracing.engine import Engine
+from marl_envs.tracing.guard import StateGuard
+from marl_envs.tracing.scope import Scope
 
 USED, UNUSED, BY_NAME = [1], [2], [3]
 
@@ -121,6 +127,36 @@ def test_looking_adds_no_key_and_asks_no_proxy():
     Snapshot(everything(table)).restore()
     del table["key"]
     assert place.get() is ABSENT and not table
+
+
+@pytest.mark.parametrize(
+    "look",
+    [
+        lambda game: ("game", "level") in Snapshot(walk([(("game",), Place.of(game))])).values,
+        lambda game: ("game", "level") in Reach({"game": game}).places,
+        lambda game: ("env", "level") in StateGuard(game, Scope(Engine()), everything=True).values,
+        lambda game: not rng.draws_globally(game),
+    ],
+    ids=["walk", "reach", "guard", "draws"],
+)
+def test_a_weak_dict_may_lose_entries_while_it_is_searched(look):
+    """pyglet keeps its images in one, so a foraging game that has been drawn leaves entries for the collector."""
+    thresholds = gc.get_threshold()
+    try:
+        for allocations in range(1, 400, 3):  # The garbage is collected after this many, at each point of the search.
+            gc.disable()
+            gc.collect(0)
+            game = types.SimpleNamespace(images=weakref.WeakValueDictionary(), level=1)
+            for name in "abcdefgh":
+                image = game.images[name] = Base()
+                image.cycle = image
+            del image
+            gc.set_threshold(gc.get_count()[0] + allocations)
+            gc.enable()
+            assert look(game)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.enable()
 
 
 def test_a_snapshot_leaves_the_global_generators_alone():

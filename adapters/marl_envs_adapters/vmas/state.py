@@ -49,7 +49,7 @@ def walk(
     left_out, entered = {*skip, *(("env", name) for name in NOT_STATE)}, set[int]()
 
     def enter(path: Path, place: Place) -> bool:
-        value = place.holder[place.key]
+        value = place.get()
         if path in left_out or is_ours(value):
             left_out.add(path)
             return False
@@ -66,7 +66,7 @@ def walk(
 
 def tensors(state: Places) -> dict[Path, Tensor]:
     """Return the tensors that the places hold now."""
-    return {path: value for path, (holder, key, _) in state.items() if issubclass(type(value := holder[key]), Tensor)}
+    return {path: value for path, place in state.items() if issubclass(type(value := place.get()), Tensor)}
 
 
 def record(state: Places, with_tensors: bool = True) -> Snapshot:
