@@ -73,7 +73,7 @@ ANY_NUMBER = by_name(
 ) | {
     "alpha": lambda a, b: torch.sub(a, b, alpha=2) + torch.add(a, 3, alpha=2),
     "scalars": lambda a, b: (3 - a) * 2 + (b > 0.5) + (a == 1) + b / 4,
-    "clamp": lambda a, b: a.clamp(-1, 2) + a.clamp(min=0) + b.clamp(max=1),
+    "clamp": lambda a, b: a.clamp(1, 2) + a.clamp(min=0) + b.clamp(max=1),
     "clamp by tensors": lambda a, b: a.clamp(b, b + 1),
     "where": lambda a, b: torch.where(a > b, a, 2),
     "remainder": lambda a, b: a % 3,
@@ -121,6 +121,13 @@ def test_integers(dtype):
     }
     values = [0, 1, -1, 2, 3, -3, -4, 7, 100, torch.iinfo(dtype).max, torch.iinfo(dtype).min + 1]
     assert check(functions, *(each.to(dtype) for each in pairs(values, torch.int64))) == set()
+
+
+@pytest.mark.slow
+def test_a_bound_outside_the_dtypes_range_is_left_to_torch():
+    """Under torch 2.13 such a bound wraps around, and under torch 2.16 it has no effect."""
+    functions = {"both": lambda a, b: a.clamp(-1, 2) + b, "low": lambda a, b: a.clamp_min(-3) + b}
+    assert check(functions, *pairs([0, 1, 5, 255], torch.uint8)) == {"clamp", "clamp_min"}
 
 
 def test_what_has_no_loop_is_left_to_torch():

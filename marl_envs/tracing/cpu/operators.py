@@ -151,6 +151,11 @@ def pointwise(name: str, dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict
         return apply(name.replace("logical", "bitwise"), *args, dtype=torch.bool)
     if name == "where":
         return where(args[0], cast(args[1], dtype), cast(args[2], dtype))
+    if name.startswith(("clamp", "hardtanh")) and dtype in _INTEGERS:
+        limits = torch.iinfo(dtype)
+        # What a bound outside the dtype's range does depends on the release of torch.
+        if any(type(bound) is int and not limits.min <= bound <= limits.max for bound in args):
+            raise Unsupported
     if dtype != torch.bool:
         args = tuple(cast(each, dtype) if isinstance(each, Expression) else each for each in args)
     function = _COMPOSED.get(name, lambda *operands: apply(name, *operands))
