@@ -157,6 +157,8 @@ class CompiledFunction(GraphCache):
                     program.audit([*actions.values(), *guard.tensors], step, program.check)
             except NotCompilable as refusal:
                 self.fall_back(f"the step {refusal}")
+            except torch.OutOfMemoryError:
+                self.fall_back("the step could not be compiled: there is no memory left to audit it")
             except Exception:  # The real step raises this too, as for a bad action.
                 self.log.debug("An audit failed", exc_info=True)
         return self.reason is None

@@ -1,6 +1,5 @@
 """Runs a traced step's graph: picks its inputs from the live objects, and writes its outputs back."""
 
-import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -55,7 +54,7 @@ class Program(WriteBack):
     def check(self) -> None:
         """Run the graph on the `examples` with new draws, and compare it with the eager step, if it can take that."""
         inputs = self.inputs([*self.examples.values(), *(draw.again() for draw in self.draws)])
-        with contextlib.suppress(RuntimeError, IndexError), plain_modes(self.device):
+        with plain_modes(self.device):
             outputs = self._exact(list(inputs))
             if not (self.branches and outputs[-1].item()):
                 self.require_agreement(outputs, inputs)

@@ -141,6 +141,19 @@ def test_an_audit_finds_a_change_that_no_guard_sees(kind, monkeypatch):
         pair.step(2)
 
 
+@both
+def test_an_audit_that_runs_out_of_memory_does_not_count_as_passed(kind, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    pair = kind(lambda owner, values: 0.5)
+    pair.step(6)
+    monkeypatch.setattr("marl_envs.tracing.rounding.disagreement", out_of_memory)
+    pair.driver._until_audit = 0
+    with pytest.warns(UserWarning, match="no memory left to audit it"):
+        pair.step(2)
+
+
 def test_the_step_after_a_first_reset_is_audited(monkeypatch):
     monkeypatch.setattr(torch, "bonus_of_this_test", 0.0, raising=False)
     twins = Twins(chase(lambda *_: torch.bonus_of_this_test))
