@@ -54,7 +54,7 @@ class SharedTensors:
 
 def _reserve(size: int) -> int:
     """Return the descriptor of `size` zeroed bytes that are certain to be there when they are first written."""
-    in_ram = hasattr(os, "memfd_create")  # macOS has neither this nor `posix_fallocate`.
+    in_ram = hasattr(os, "memfd_create")  # macOS lacks this, and so does conda-forge's Python on Linux.
     try:
         with open(os.memfd_create("marl_envs"), "wb") if in_ram else tempfile.TemporaryFile() as file:
             if hasattr(os, "posix_fallocate"):

@@ -77,7 +77,7 @@ def kill(env, worker):
 
 
 def shared_blocks():
-    return Path("/proc/self/maps").read_text().count("memfd:marl_envs")
+    return Path("/proc/self/maps").read_text().count(" rw-s ")
 
 
 BOTH_PATHS = pytest.mark.parametrize("arena", [Arena, RowArena])
