@@ -1,21 +1,23 @@
 """Keeps the reset that VMAS's constructor makes from using up entries of a scenario's dataset."""
 
 import contextlib
+from typing import Any
 
 from marl_envs.objects.places import Path, kind_of
 from marl_envs.objects.snapshot import Snapshot, differences
 from marl_envs_adapters.vmas import private
 from marl_envs_adapters.vmas.finder import StateFinder
+from marl_envs_adapters.vmas.iterators import TEE, forked_iterators
 from marl_envs_adapters.vmas.private import Sim
-from marl_envs_adapters.vmas.sandbox import fork_iterators
 from marl_envs_adapters.vmas.state import record
 from marl_envs_adapters.vmas.stepping import agent_observations, idle_actions, play
 
 
-class FirstReset:
+class FirstReset(contextlib.ExitStack):
     """Makes the constructor's reset when it is called. Afterwards, `rewind` puts back whatever that reset advanced.
 
-    What the reset only sets up or draws is kept, so that a seed gives the same episodes as in VMAS.
+    What the reset only sets up or draws is kept, so that a seed gives the same episodes as in VMAS. Build the
+    env within `with`, because the scenario gets its iterators back on exit.
     """
 
     _before: Snapshot | None = None
@@ -29,8 +31,17 @@ class FirstReset:
                     agent_observations(sim)
                     play(sim, idle_actions(sim))
                     return
-            self._before = fork_iterators(record(finder.find()))
+            self._before = record(finder.find())
+            self.enter_context(forked_iterators(self._before))
         private.reset(sim)
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        if isinstance(error, AttributeError) and type(error.obj) is TEE:
+            raise TypeError(
+                f"The scenario uses .{error.name} of an iterator while the env is built, which could not be undone. "
+                "Take its items with next() alone, or keep its state in attributes."
+            ) from error
 
     def rewind(self) -> bool:
         """Put back the counters, lists and iterators that the reset advanced, and return whether there were any."""

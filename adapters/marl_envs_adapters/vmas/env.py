@@ -112,8 +112,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         if seed is not None:
             self.set_seed(seed)  # `make_world` may draw random numbers too.
         settings = {key: options.pop(key) for key in building.SIMULATOR_OPTIONS if key in options}
-        first_reset = FirstReset()
-        with _own_defaults(self.device):
+        with _own_defaults(self.device), FirstReset() as first_reset:
             with building.checked_keywords(scenario, options, VmasEnv) as keywords:
                 with self._stream.installed():
                     arguments = settings, keywords, reset_options, first_reset

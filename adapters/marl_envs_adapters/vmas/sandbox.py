@@ -1,19 +1,15 @@
 """Runs a scenario's code on copies of its state, reports what the code reads and writes, and undoes all of it."""
 
 import contextlib
-import copy
-import io
-import itertools
-import warnings
 from collections import Counter
 from collections.abc import Callable
-from types import MethodWrapperType
 from typing import Any
 
 from torch import Tensor
 
 from marl_envs.objects.places import Path
-from marl_envs.objects.snapshot import Snapshot, differences, equal
+from marl_envs.objects.snapshot import differences, equal
+from marl_envs_adapters.vmas.iterators import forked_iterators
 from marl_envs_adapters.vmas.state import Places, record, tensors
 
 _SHAPE_ONLY = frozenset(
@@ -68,26 +64,6 @@ def _touch(values: Any) -> None:
             _touch((value.start, value.stop, value.step))
 
 
-def fork_iterators(snapshot: Snapshot) -> Snapshot:
-    """Put a copy of each built-in iterator in its place, so that `snapshot` restores one that has not advanced."""
-    iterators = {cls for cls in set(map(type, snapshot.values.values())) if hasattr(cls, "__next__")}
-    for path, held in snapshot.values.items() if iterators else ():
-        is_method = type(held) is MethodWrapperType  # The scenario holds something like `count().__next__`.
-        kept: Any = held.__self__ if is_method else held
-        if type(kept) not in iterators or path in snapshot.contents:
-            continue
-        if path[-1] == "__self__" or isinstance(kept, io.IOBase):  # A method cannot be bound to another object.
-            continue
-        try:
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                trial = copy.copy(kept)
-        except TypeError:  # A generator has no copy, and from Python 3.14 neither have the objects of itertools.
-            kept, trial = itertools.tee(kept)
-        snapshot.values[path], trial = (getattr(each, held.__name__) if is_method else each for each in (kept, trial))
-        snapshot.places[path].set(trial)
-    return snapshot
-
-
 def _copies(originals: dict[Path, Tensor]) -> dict[Path, Tensor]:
     """Copy each tensor once. Copies that have no graph share memory where the originals do."""
     unique = {id(tensor): tensor for tensor in originals.values()}
@@ -119,7 +95,8 @@ class Sandbox:
     def __enter__(self) -> "Sandbox":
         self.places = self._find()
         self.originals = tensors(self.places)
-        self._before = fork_iterators(record(self.places, with_tensors=False))
+        self._before, self._forks = record(self.places, with_tensors=False), contextlib.ExitStack()
+        self._forks.enter_context(forked_iterators(self._before))
         # Parameters stay in their places, because an optimiser knows them by identity.
         self._copies = _copies({at: each for at, each in self.originals.items() if type(each) in (Tensor, _Untouched)})
         for path, tensor in self._copies.items():
@@ -166,3 +143,4 @@ class Sandbox:
         for path in self.places:
             if not untouched or path[0] in ("global", "class") or path in self.originals:
                 self._before.restore_at(path)
+        self._forks.close()

@@ -299,6 +299,65 @@ def test_building_uses_up_nothing_of_a_dataset(dataset, made_in):
     assert seen(env.reset()) == [6, 7, 8]
 
 
+ITERATORS = {
+    "cycle": lambda: itertools.cycle(range(99)),
+    "chain": lambda: itertools.chain([0], range(1, 99)),
+    "islice": lambda: itertools.islice(range(99), 50),
+    "map": lambda: map(int, range(99)),
+    "enumerate": lambda: enumerate(range(99)),
+    "zip": lambda: zip(range(99), range(99), strict=True),
+    "list": lambda: iter(list(range(99))),
+    "count": itertools.count,
+    "generator": levels,
+}
+
+
+def taking(hook, take):
+    """Return a scenario that notes `take(self)` in `hook`, and cannot be observed before its first reset."""
+
+    class Taking(Drift):
+        def restart(self, env_index):
+            self.ready = torch.zeros(self.world.batch_dim)
+            self.taken += [take(self)] if hook == "reset" else []
+
+        def post_step(self):
+            self.taken += [take(self)] if hook == "step" else []
+
+        def extra(self):
+            return self.ready
+
+    scenario = Taking()
+    scenario.taken = []
+    return scenario
+
+
+@pytest.mark.parametrize("kind", ITERATORS)
+@pytest.mark.parametrize("hook", ["reset", "step"])
+def test_the_first_items_of_any_iterator_reach_the_first_episodes(kind, hook):
+    scenario = taking(hook, lambda self: next(self.same if len(self.taken) % 2 else self.items))
+    scenario.items = scenario.same = ITERATORS[kind]()
+    VmasEnv(scenario, 3, max_steps=1).rollout(4, break_when_any_done=False)
+    assert scenario.taken == list(itertools.islice(ITERATORS[kind](), 4))
+
+
+def test_an_iterator_that_the_scenario_does_not_use_stays_in_its_place():
+    scenario = Drift()
+    scenario.trainer = types.SimpleNamespace(batches=(batches := levels()))
+    env = VmasEnv(scenario, 3)
+    env.reset(), reset_some(env, 1)
+    assert env.reset_method == "pool"
+    assert scenario.trainer.batches is batches and next(batches) == 0
+
+
+@pytest.mark.parametrize("hook", ["reset", "step"])
+def test_sending_to_a_generator_while_the_env_is_built_is_refused(hook):
+    scenario = taking(hook, lambda self: self.items.send(None))
+    scenario.items = items = levels()
+    with pytest.raises(TypeError, match=r"uses \.send of an iterator"):
+        VmasEnv(scenario, 3)
+    assert scenario.items is items and next(items) == 0
+
+
 def test_a_dataset_that_is_shorter_than_the_trials():
     class Short(Drift):
         cursor = -1
