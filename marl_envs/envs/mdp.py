@@ -17,6 +17,7 @@ from marl_envs.leaves import (
     split_next,
     where,
 )
+from marl_envs.objects.snapshot import equal
 
 
 def step_mdp(tensordict: TensorDictBase) -> TensorDict:
@@ -74,9 +75,8 @@ def fitted_nodes(given: Nodes, specs: FlatSpecs) -> Nodes:
 
 
 def same_value(first: Tensor, second: Tensor) -> bool:
-    """Compare two leaves, with NaN equal to itself."""
-    second = second.to(first.device)
-    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
+    """Compare two leaves, on any devices, with NaN equal to itself."""
+    return equal(first, second.to(first.device))
 
 
 def _is_reward(key: Key) -> bool:
