@@ -1,9 +1,11 @@
 """Keeps the reset that VMAS's constructor makes from using up entries of a scenario's dataset."""
 
 import contextlib
+import io
+import queue
 from typing import Any
 
-from marl_envs.objects.places import Path, kind_of
+from marl_envs.objects.places import Path, hides_position, kind_of
 from marl_envs.objects.snapshot import Snapshot, differences
 from marl_envs_adapters.vmas import private
 from marl_envs_adapters.vmas.finder import StateFinder
@@ -11,6 +13,8 @@ from marl_envs_adapters.vmas.iterators import TEE, forked_iterators
 from marl_envs_adapters.vmas.private import Sim
 from marl_envs_adapters.vmas.state import record
 from marl_envs_adapters.vmas.stepping import agent_observations, idle_actions, play
+
+_TAKING = frozenset({"get", "get_nowait", "recv", "next", "readline"})
 
 
 class FirstReset(contextlib.ExitStack):
@@ -21,6 +25,8 @@ class FirstReset(contextlib.ExitStack):
     """
 
     _before: Snapshot | None = None
+    opens_episodes = False
+    """Whether the reset took entries that cannot be put back, so that it has to start the first episodes."""
 
     def __call__(self, sim: Sim) -> None:
         if not type(sim.scenario).__module__.startswith("vmas."):  # No bundled scenario has a dataset.
@@ -31,8 +37,10 @@ class FirstReset(contextlib.ExitStack):
                     agent_observations(sim)
                     play(sim, idle_actions(sim))
                     return
-            self._before = record(finder.find())
-            self.enter_context(forked_iterators(self._before))
+                self.opens_episodes = _takes_for_good(finder)
+            if not self.opens_episodes:
+                self._before = record(finder.find())
+                self.enter_context(forked_iterators(self._before))
         private.reset(sim)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
@@ -69,3 +77,16 @@ class FirstReset(contextlib.ExitStack):
                 state = {path: place for path, place in finder.find().items() if kind_of(place.get()) != "generator"}
                 states.append(record(state).summary())
         return differences(*states)
+
+
+def _takes_for_good(finder: StateFinder) -> bool:
+    """Say whether a reset may take an entry that no snapshot can put back."""
+    held = (place.get() for place in finder.find_for_reset().values())
+    return not _TAKING.isdisjoint(finder.reset_reach.user_names) and any(map(_is_stream, held))
+
+
+def _is_stream(value: Any) -> bool:
+    """Say whether `value` is an open file, a pipe or a queue. A `queue.Queue` is not, as a snapshot covers it."""
+    if issubclass(kind := type(value), io.IOBase):
+        return hides_position(value)
+    return (hasattr(kind, "get_nowait") or hasattr(kind, "recv")) and not issubclass(kind, queue.Queue)

@@ -12,10 +12,12 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 import marl_envs as me
+from marl_envs import rng
 from marl_envs.counts import checked_count
 from marl_envs.envs.declared import stepper_of
 from marl_envs.leaves import Form, Key
 from marl_envs.objects.places import show
+from marl_envs.objects.snapshot import equal
 from marl_envs_adapters._forwarding import Forwarding
 from marl_envs_adapters._info import declared_info
 from marl_envs_adapters._naming import describe_named
@@ -26,6 +28,7 @@ from marl_envs_adapters.vmas.fused import FusedVmas
 from marl_envs_adapters.vmas.layout import ScenarioLayout
 from marl_envs_adapters.vmas.resets import Resets
 from marl_envs_adapters.vmas.resets.exact import shared_state
+from marl_envs_adapters.vmas.resets.starts import observe
 from marl_envs_adapters.vmas.scenario_info import ScenarioInfo
 from marl_envs_adapters.vmas.scenario_rng import ScenarioRng
 from marl_envs_adapters.vmas.skipping import repeat
@@ -70,6 +73,8 @@ class VmasEnv(Forwarding, me.EnvBase):
 
     natively_batched = True
     _info_may_grow = _flat = True
+    _opened = False
+    """Whether the constructor's reset has yet to be shown, as the start of the first episodes."""
 
     def __init__(
         self,
@@ -124,6 +129,7 @@ class VmasEnv(Forwarding, me.EnvBase):
             self._eager.stack_infos(info.infos)  # This finds the info that must be left out.
             self._set_specs(sim)
             self._rewound = first_reset.rewind()
+        self._opened = first_reset.opens_episodes
         self._resets = Resets(self._eager, info)
         self._compiled: Any = CompiledStep(self._eager) if compile else None
         self._fused: FusedVmas | None = None
@@ -256,6 +262,11 @@ class VmasEnv(Forwarding, me.EnvBase):
             return self._finished(self._fused.reset(tensordict["_reset",]))
         if options.keys() - private.reset_options(self.unwrapped).keys():
             building.require_reset_options(self.unwrapped.scenario, options)
+        opened, self._opened = self._opened and equal(options, private.reset_options(self.unwrapped)), False
+        if opened:
+            self._stream.restart(rng.derived_seed(self._stream.seed, "opened"))  # Its seed's first draws may be spent.
+            with self._stream.installed():
+                return self._finished(self._in_own_modes(observe, self._eager, self._scenario_info))
         private.set_reset_options(self.unwrapped, options)
         targets = tensordict["_reset",].cpu().numpy().nonzero()[0]
         # A scenario whose dataset was rewound has no state yet that a partial reset could keep.
@@ -317,7 +328,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         self._in_own_modes(saving.load, self._scenario_info, state["simulator"])
         self._stream.load_state_dict(state["stream"])
         self._in_own_modes(self._resets.load_state_dict, state["resets"])
-        self._rehearsed, self._rewound = False, state["rewound"]
+        self._rehearsed, self._opened, self._rewound = False, False, state["rewound"]
         if self.compiled and state["stepped_aside"]:
             self._compiled.reason = state["stepped_aside"]
 

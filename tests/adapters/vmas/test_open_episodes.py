@@ -1,6 +1,7 @@
 """A partial reset, or another env's extra steps under `frame_skip`, changes nothing of an episode."""
 
 import functools
+import io
 import itertools
 import queue
 import random
@@ -338,6 +339,27 @@ def test_the_first_items_of_any_iterator_reach_the_first_episodes(kind, hook):
     scenario.items = scenario.same = ITERATORS[kind]()
     VmasEnv(scenario, 3, max_steps=1).rollout(4, break_when_any_done=False)
     assert scenario.taken == list(itertools.islice(ITERATORS[kind](), 4))
+
+
+STREAMS = {
+    "file": (lambda: io.StringIO("".join(f"{level}\n" for level in levels())), lambda self: int(next(self.items))),
+    "simple queue": (lambda: filled(queue.SimpleQueue()), lambda self: self.items.get()),
+    "queue": (lambda: filled(queue.Queue()), lambda self: self.items.get()),
+}
+
+
+@pytest.mark.parametrize("kind", STREAMS)
+def test_a_reset_that_cannot_be_left_out_loses_no_entry_and_repeats_no_start(kind):
+    build, take = STREAMS[kind]
+    runs = []
+    for _ in range(2):
+        scenario = taking("reset", take)
+        scenario.items = build()
+        runs.append(VmasEnv(scenario, 3, max_steps=1, seed=0).rollout(4, break_when_any_done=False))
+        assert scenario.taken == [0, 1, 2, 3]
+    starts = runs[0]["agents", "observation"]
+    assert starts.equal(runs[1]["agents", "observation"])
+    assert len(starts[0].unique(dim=0)) == 4
 
 
 def test_an_iterator_that_the_scenario_does_not_use_stays_in_its_place():
