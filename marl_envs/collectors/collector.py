@@ -16,6 +16,8 @@ from marl_envs.collectors.episodes import EpisodeRecorder, Frames, padded, piece
 from marl_envs.collectors.fused import FusedRollout
 from marl_envs.collectors.interrupts import DeferredInterrupt
 from marl_envs.collectors.policies import PolicyParts, placed
+from marl_envs.collectors.policy_paths import PolicyReach
+from marl_envs.collectors.policy_values import used_iterator
 from marl_envs.collectors.resuming import LOAD_HINT, SAVE_HINT, Progress, exact_state, progress_in, suggesting
 from marl_envs.collectors.schedule import MAX_STEPS, EpisodeSchedule
 from marl_envs.envs import EnvBase
@@ -408,8 +410,8 @@ class Collector(CollectorBase):
         if loop.declared is not None:
             self._buffer.expect(policy_forms(loop.declared))
             self._keys_known = True
-        elif not self._keys_known and warming_up:
-            # With no warm-up, the policy's first real call shows its keys.
+        elif not self._keys_known and warming_up and not used_iterator(PolicyReach(self._acting)):
+            # With no warm-up, the policy's first real call shows its keys. A trial would use up an iterator's item.
             with undisturbed((self._acting, self._stepper.run.action_rng)):
                 trial = self._new_loop()
                 now, memory = trial.act()

@@ -2,7 +2,6 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,17 @@ from torch.nn.parameter import is_lazy
 from marl_envs.collectors.policy_packing import Unpacker, pack
 from marl_envs.collectors.policy_paths import PolicyReach
 from marl_envs.objects.code import is_shared
-from marl_envs.objects.places import Place, attributes, inside_table, is_plain, kind_of, parts, refill, walk
+from marl_envs.objects.places import (
+    Place,
+    attributes,
+    hides_position,
+    inside_table,
+    is_plain,
+    kind_of,
+    parts,
+    refill,
+    walk,
+)
 from marl_envs.objects.snapshot import equal
 from marl_envs.saving import State
 
@@ -89,14 +98,18 @@ def _suits_any_batch(value: Any) -> bool:
     return isinstance(value, int | float | np.number)
 
 
+def used_iterator(reach: PolicyReach) -> str | None:
+    """Return the name of an iterator that the policy takes values from and whose position cannot be read, if any."""
+    names = (name for name, place in reach.used.items() if hides_position(place.get()))
+    return next(names, None) if "next" in reach.names else None
+
+
 def require_no_iterator(reach: PolicyReach, action: str) -> None:
-    """Refuse a policy that takes values from an iterator whose position cannot be read, such as a generator."""
-    for name, place in reach.used.items() if "next" in reach.names else ():
-        if issubclass(type(value := place.get()), Iterator) and not attributes(value):
-            raise RuntimeError(
-                f"The policy takes values from the iterator {name}, whose position cannot be {action}. "
-                "Keep a count in an integer instead, and index a list with it."
-            )
+    if name := used_iterator(reach):
+        raise RuntimeError(
+            f"The policy takes values from the iterator {name}, whose position cannot be {action}. "
+            "Keep a count in an integer instead, and index a list with it."
+        )
 
 
 def _outline(value: Any) -> Any:

@@ -18,6 +18,7 @@ from marl_envs.objects.places import (
     Path,
     Place,
     attributes,
+    hides_position,
     is_plain,
     is_transparent,
     kind_of,
@@ -236,7 +237,7 @@ class StateGuard:
             self.opaque[path[:3]] = "which leads to more values than can be checked on each step"
         else:
             self.signature[path] = _identity(value), size
-            if kind == "generator" or (kind == "object" and _hides_state(cls)):
+            if kind == "generator" or (kind == "object" and (_hides_state(cls) or hides_position(value))):
                 self.opaque[path] = f"a {cls.__name__} whose state cannot be watched"
             elif kind != "function" or value.__code__ in self._scope.codes:
                 return self._inside(place, value)

@@ -435,8 +435,35 @@ def test_a_setting_that_the_run_never_changed_is_the_loaders_to_choose():
     assert (loader.policy.device, loader.policy.helper.calls, loader.policy.log) == ("meta", 2, [])
 
 
-def test_a_policy_that_draws_from_an_iterator_is_refused_before_its_place_is_lost():
-    numbers = itertools.count()
+ITERATORS = pytest.mark.parametrize(
+    "make", [itertools.count, lambda: iter(torch.utils.data.DataLoader(range(99)))], ids=["count", "loader"]
+)
+
+
+@ITERATORS
+def test_a_warm_up_uses_up_no_item_of_a_policys_iterator(make):
+    numbers = make()
+    collector = me.Collector(
+        arena, lambda td: hideouts.play(td, float(next(numbers))), frames_per_batch=4, init_random_frames=4
+    )
+    next(collector)
+    assert counts(next(collector)) == [0, 1]
+
+
+def test_a_policy_that_only_writes_to_a_file_is_saved(tmp_path):
+    net = network()
+    with (tmp_path / "log").open("w") as log:
+
+        def policy(td):
+            log.write(str(next(net.parameters()).device))
+            return run(td, net)
+
+        assert me.Collector(arena, policy, frames_per_batch=4).state_dict()["state"]["policy"]["weights"]
+
+
+@ITERATORS
+def test_a_policy_that_draws_from_an_iterator_is_refused_before_its_place_is_lost(make):
+    numbers = make()
     collector = me.Collector(arena, policy := lambda td: hideouts.play(td, float(next(numbers))), frames_per_batch=4)
     for refused in (collector.state_dict, lambda: me.evaluate(arena, policy)):
         with pytest.raises(RuntimeError, match="iterator policy.numbers"):

@@ -119,9 +119,11 @@ def test_a_policy_that_cannot_be_compiled(kind, words):
     twins.assert_fell_back(words, "test_fallbacks.py:")
 
 
-def test_an_iterator_is_not_used_up_by_a_trial():
+@pytest.mark.parametrize("kind", ["count", "data loader"])
+def test_an_iterator_is_not_used_up_by_a_trial(kind):
     def make():
-        numbers = itertools.count()
+        loader = torch.utils.data.DataLoader(range(99), None, generator=torch.Generator())
+        numbers = itertools.count() if kind == "count" else iter(loader)
         return lambda td: td.set(ACTION, torch.full((5, 3), next(numbers) % 3))
 
     twins = Twins(make_policy=make)

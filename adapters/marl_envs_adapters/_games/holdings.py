@@ -10,7 +10,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from marl_envs.objects.code import Reach, is_library, is_shared, module_of, names
-from marl_envs.objects.places import Path, Place, is_plain, is_transparent, kind_of
+from marl_envs.objects.places import Path, Place, hides_position, is_plain, is_transparent, kind_of
 from marl_envs.objects.snapshot import Snapshot
 from marl_envs_adapters._games.quirks import is_bundled, layers
 
@@ -125,12 +125,7 @@ def _true_names(value: Any) -> Iterator[str]:
 
 def _is_source(value: Any) -> bool:
     """Say whether `value` hands out entries, and keeps its position where we cannot read it."""
-    kind: Any = type(value)
-    if isinstance(value, io.IOBase):
-        return not value.closed and value.readable()
-    if hasattr(kind, "__next__"):
-        return is_library(kind.__module__) or not is_transparent(kind)
-    return module_of(kind) in _SHARING
+    return hides_position(value) or module_of(type(value)) in _SHARING
 
 
 def _is_native(value: Any) -> bool:
