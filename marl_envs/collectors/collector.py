@@ -11,13 +11,11 @@ from tensordict.nn import InteractionType, interaction_type, set_interaction_typ
 
 from marl_envs import rng
 from marl_envs.collectors.base import BatchSize, CollectorBase, ResetOptions, open_collectors
-from marl_envs.collectors.dry_run import undisturbed
+from marl_envs.collectors.dry_run import items_put_back, undisturbed
 from marl_envs.collectors.episodes import EpisodeRecorder, Frames, padded, piece_length, require_room
 from marl_envs.collectors.fused import FusedRollout
 from marl_envs.collectors.interrupts import DeferredInterrupt
 from marl_envs.collectors.policies import PolicyParts, placed
-from marl_envs.collectors.policy_paths import PolicyReach
-from marl_envs.collectors.policy_values import used_iterator
 from marl_envs.collectors.resuming import LOAD_HINT, SAVE_HINT, Progress, exact_state, progress_in, suggesting
 from marl_envs.collectors.schedule import MAX_STEPS, EpisodeSchedule
 from marl_envs.envs import EnvBase
@@ -357,7 +355,7 @@ class Collector(CollectorBase):
         """Play at `most` this many steps with the compiled graph, or else one eager step."""
         fused = None if warming_up or not self.compiled else self._fused
         if fused is None or not self._play_fused(fused, loop, most):
-            with contextlib.nullcontext() if fused is None else fused.eager_step(loop):
+            with contextlib.nullcontext() if fused is None else fused.eager_step():
                 self._play_step(loop, is_random(self.policy) or warming_up)
                 self._time, self._recorded = self._time + 1, self._stepper.state.version
 
@@ -410,9 +408,9 @@ class Collector(CollectorBase):
         if loop.declared is not None:
             self._buffer.expect(policy_forms(loop.declared))
             self._keys_known = True
-        elif not self._keys_known and warming_up and not used_iterator(PolicyReach(self._acting)):
-            # With no warm-up, the policy's first real call shows its keys. A trial would use up an iterator's item.
-            with undisturbed((self._acting, self._stepper.run.action_rng)):
+        elif not self._keys_known and warming_up:
+            # With no warm-up, the policy's first real call shows its keys.
+            with items_put_back(self._acting), undisturbed((self._acting, self._stepper.run.action_rng)):
                 trial = self._new_loop()
                 now, memory = trial.act()
             loop.nodes |= trial.nodes

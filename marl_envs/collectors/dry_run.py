@@ -7,6 +7,7 @@ from typing import Any
 from marl_envs import rng
 from marl_envs.collectors.policies import PolicyParts, is_parameter
 from marl_envs.collectors.policy_paths import PolicyReach
+from marl_envs.objects.iterators import forked_iterators
 from marl_envs.objects.places import ABSENT, Path, Place, is_attribute, kind_of
 from marl_envs.objects.snapshot import Snapshot, write
 
@@ -39,6 +40,14 @@ def undisturbed(policy: Any, in_training: Sequence[Any] | None = None) -> Iterat
                 before.restore_at(path)
         else:
             _restore(before, after, in_training)
+
+
+def items_put_back(policy: Any) -> contextlib.AbstractContextManager[None]:
+    """Return a context after which the policy's built-in iterators give again the items that were taken in it."""
+    reach = PolicyReach(policy)
+    used = {} if "send" in reach.names else reach.used  # A stand-in for a generator cannot be sent a value.
+    places: dict[Path, Place] = {(name,): place for name, place in used.items()}
+    return forked_iterators(Snapshot(places, lambda *_: False))
 
 
 def _to_restore(reach: PolicyReach, in_training: Sequence[Any] | None) -> dict[str, Place]:

@@ -42,9 +42,10 @@ def evaluating(
     Running statistics are frozen, and replaced by `statistics` if those are given. The caller resets the env.
     """
     with contextlib.ExitStack() as stack:
-        if any(_is_same(collector.policy, policy) for collector in open_collectors):
-            require_no_iterator(PolicyReach(policy), "put back after an evaluation")
-        stack.enter_context(undisturbed(policy, [collector.policy for collector in open_collectors]))
+        if in_training := [collector.policy for collector in open_collectors]:
+            shared = PolicyReach(in_training).used.values()
+            require_no_iterator(PolicyReach(policy), "put back after an evaluation", {id(at.get()) for at in shared})
+        stack.enter_context(undisturbed(policy, in_training))
         is_given = isinstance(env, EnvBase)
         env = env if isinstance(env, EnvBase) else stack.enter_context(built(env))
         stepper = stepper_of(env)

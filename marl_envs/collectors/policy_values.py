@@ -2,6 +2,7 @@
 
 import contextlib
 import zlib
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,10 @@ from torch.nn.parameter import is_lazy
 from marl_envs.collectors.policy_packing import Unpacker, pack
 from marl_envs.collectors.policy_paths import PolicyReach
 from marl_envs.objects.code import is_shared
+from marl_envs.objects.iterators import hides_position
 from marl_envs.objects.places import (
     Place,
     attributes,
-    hides_position,
     inside_table,
     is_plain,
     kind_of,
@@ -98,18 +99,14 @@ def _suits_any_batch(value: Any) -> bool:
     return isinstance(value, int | float | np.number)
 
 
-def used_iterator(reach: PolicyReach) -> str | None:
-    """Return the name of an iterator that the policy takes values from and whose position cannot be read, if any."""
-    names = (name for name, place in reach.used.items() if hides_position(place.get()))
-    return next(names, None) if "next" in reach.names else None
-
-
-def require_no_iterator(reach: PolicyReach, action: str) -> None:
-    if name := used_iterator(reach):
-        raise RuntimeError(
-            f"The policy takes values from the iterator {name}, whose position cannot be {action}. "
-            "Keep a count in an integer instead, and index a list with it."
-        )
+def require_no_iterator(reach: PolicyReach, action: str, among: Container[int] | None = None) -> None:
+    """Refuse a policy that uses an iterator whose position cannot be read. Only the ids `among` count, if given."""
+    for name, place in reach.used.items():
+        if hides_position(value := place.get()) and (among is None or id(value) in among):
+            raise RuntimeError(
+                f"The policy takes values from the iterator {name}, whose position cannot be {action}. "
+                "Keep a count in an integer instead, and index a list with it."
+            )
 
 
 def _outline(value: Any) -> Any:

@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import functools
-import io
 import itertools
 import logging
 import pathlib
@@ -181,21 +180,6 @@ def attributes(value: Any) -> dict[str, Any]:
     except (AttributeError, TypeError):
         return {}
     return found if isinstance(found, dict) else {}
-
-
-def hides_position(value: Any) -> bool:
-    """Say whether `value` is an iterator whose position we cannot read: a native one, or one that holds such a one.
-
-    >>> hides_position(iter([1])), hides_position(iter(torch.utils.data.DataLoader([1]))), hides_position([1])
-    (True, True, False)
-    """
-    return hasattr(type(value), "__next__") and any(map(_is_native_iterator, (value, *attributes(value).values())))
-
-
-def _is_native_iterator(value: Any) -> bool:
-    if issubclass(kind := type(value), io.IOBase):
-        return not value.closed and value.readable()  # A log is only written.
-    return hasattr(kind, "__next__") and not is_transparent(kind)  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)

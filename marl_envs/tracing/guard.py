@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from marl_envs.objects.code import is_shared, members, module_of, with_nested
+from marl_envs.objects.iterators import hides_position
 from marl_envs.objects.places import (
     Attributes,
     Items,
     Path,
     Place,
     attributes,
-    hides_position,
     is_plain,
     is_transparent,
     kind_of,

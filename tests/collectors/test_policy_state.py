@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import io
 import itertools
 import types
 
@@ -435,38 +436,44 @@ def test_a_setting_that_the_run_never_changed_is_the_loaders_to_choose():
     assert (loader.policy.device, loader.policy.helper.calls, loader.policy.log) == ("meta", 2, [])
 
 
-ITERATORS = pytest.mark.parametrize(
-    "make", [itertools.count, lambda: iter(torch.utils.data.DataLoader(range(99)))], ids=["count", "loader"]
-)
-
-
-@ITERATORS
+@pytest.mark.parametrize("make", [itertools.count, lambda: itertools.cycle(range(9))], ids=["count", "cycle"])
 def test_a_warm_up_uses_up_no_item_of_a_policys_iterator(make):
     numbers = make()
     collector = me.Collector(
         arena, lambda td: hideouts.play(td, float(next(numbers))), frames_per_batch=4, init_random_frames=4
     )
-    next(collector)
-    assert counts(next(collector)) == [0, 1]
+    assert counts(torch.cat([next(collector), next(collector)], -1))[2:] == [0, 1]
 
 
-def test_a_policy_that_only_writes_to_a_file_is_saved(tmp_path):
+@pytest.mark.parametrize("mode", ["w", "w+", "a+", None])
+def test_a_policy_that_only_writes_to_a_file_is_saved(tmp_path, mode):
     net = network()
-    with (tmp_path / "log").open("w") as log:
+    with (tmp_path / "log").open(mode) if mode else io.StringIO() as log:
 
         def policy(td):
             log.write(str(next(net.parameters()).device))
             return run(td, net)
 
-        assert me.Collector(arena, policy, frames_per_batch=4).state_dict()["state"]["policy"]["weights"]
+        next(collector := me.Collector(arena, policy, frames_per_batch=4))
+        assert collector.state_dict()["state"]["policy"]["weights"]
 
 
-@ITERATORS
-def test_a_policy_that_draws_from_an_iterator_is_refused_before_its_place_is_lost(make):
+@pytest.mark.parametrize(
+    ("make", "take"),
+    [
+        (itertools.count, next),
+        (itertools.count, lambda items: sum(itertools.islice(items, 1))),
+        (lambda: iter(torch.utils.data.DataLoader(range(99))), next),
+        (lambda: io.StringIO("0\n1\n2\n"), lambda file: file.readline()),
+    ],
+    ids=["next", "islice", "data loader", "file"],
+)
+def test_a_policy_that_draws_from_an_iterator_is_refused_before_its_place_is_lost(make, take):
     numbers = make()
-    collector = me.Collector(arena, policy := lambda td: hideouts.play(td, float(next(numbers))), frames_per_batch=4)
-    for refused in (collector.state_dict, lambda: me.evaluate(arena, policy)):
-        with pytest.raises(RuntimeError, match="iterator policy.numbers"):
+    collector = me.Collector(arena, policy := lambda td: hideouts.play(td, float(take(numbers))), frames_per_batch=4)
+    evaluations = (functools.partial(me.evaluate, arena, each) for each in (policy, lambda td: policy(td)))
+    for refused in (collector.state_dict, *evaluations):
+        with pytest.raises(RuntimeError, match=r"iterator policy\..*numbers"):
             refused()
     assert counts(next(collector)) == [0, 1]
 

@@ -10,7 +10,8 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from marl_envs.objects.code import Reach, is_library, is_shared, module_of, names
-from marl_envs.objects.places import Path, Place, hides_position, is_plain, is_transparent, kind_of
+from marl_envs.objects.iterators import hides_position
+from marl_envs.objects.places import Path, Place, is_plain, is_transparent, kind_of
 from marl_envs.objects.snapshot import Snapshot
 from marl_envs_adapters._games.quirks import is_bundled, layers
 

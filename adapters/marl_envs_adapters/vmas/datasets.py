@@ -5,16 +5,15 @@ import io
 import queue
 from typing import Any
 
-from marl_envs.objects.places import Path, hides_position, kind_of
+from marl_envs.objects.code import is_library, module_of
+from marl_envs.objects.iterators import TEE, forked_iterators, hides_position
+from marl_envs.objects.places import Path, attributes, kind_of
 from marl_envs.objects.snapshot import Snapshot, differences
 from marl_envs_adapters.vmas import private
-from marl_envs_adapters.vmas.finder import StateFinder
-from marl_envs_adapters.vmas.iterators import TEE, forked_iterators
+from marl_envs_adapters.vmas.finder import StateFinder, is_channel
 from marl_envs_adapters.vmas.private import Sim
 from marl_envs_adapters.vmas.state import record
 from marl_envs_adapters.vmas.stepping import agent_observations, idle_actions, play
-
-_TAKING = frozenset({"get", "get_nowait", "recv", "next", "readline"})
 
 
 class FirstReset(contextlib.ExitStack):
@@ -27,6 +26,10 @@ class FirstReset(contextlib.ExitStack):
     _before: Snapshot | None = None
     opens_episodes = False
     """Whether the reset took entries that cannot be put back, so that it has to start the first episodes."""
+
+    def __init__(self, is_seeded: bool) -> None:
+        super().__init__()
+        self._is_seeded = is_seeded
 
     def __call__(self, sim: Sim) -> None:
         if not type(sim.scenario).__module__.startswith("vmas."):  # No bundled scenario has a dataset.
@@ -41,6 +44,10 @@ class FirstReset(contextlib.ExitStack):
             if not self.opens_episodes:
                 self._before = record(finder.find())
                 self.enter_context(forked_iterators(self._before))
+            elif not self._is_seeded:  # Fixed draws let a run repeat under a seed that is set later.
+                with finder.trial_stream():
+                    private.reset(sim)
+                return
         private.reset(sim)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
@@ -80,13 +87,15 @@ class FirstReset(contextlib.ExitStack):
 
 
 def _takes_for_good(finder: StateFinder) -> bool:
-    """Say whether a reset may take an entry that no snapshot can put back."""
-    held = (place.get() for place in finder.find_for_reset().values())
-    return not _TAKING.isdisjoint(finder.reset_reach.user_names) and any(map(_is_stream, held))
+    """Say whether a reset takes entries that neither a snapshot nor a stand-in for an iterator can put back."""
+    names = finder.reset_reach.user_names
 
+    def is_source(value: Any) -> bool:
+        if is_channel(value):
+            return not isinstance(value, queue.Queue) and names.isdisjoint({"put", "put_nowait", "send"})
+        if issubclass(kind := type(value), io.IOBase):
+            return hides_position(value) and "seek" not in names
+        # A library's reader, such as a data loader, keeps part of its position in attributes.
+        return hides_position(value) and bool(attributes(value)) and is_library(module_of(kind))
 
-def _is_stream(value: Any) -> bool:
-    """Say whether `value` is an open file, a pipe or a queue. A `queue.Queue` is not, as a snapshot covers it."""
-    if issubclass(kind := type(value), io.IOBase):
-        return hides_position(value)
-    return (hasattr(kind, "get_nowait") or hasattr(kind, "recv")) and not issubclass(kind, queue.Queue)
+    return any(is_source(place.get()) for place in finder.find_for_reset().values())

@@ -17,7 +17,7 @@ from marl_envs.counts import checked_count
 from marl_envs.envs.declared import stepper_of
 from marl_envs.leaves import Form, Key
 from marl_envs.objects.places import show
-from marl_envs.objects.snapshot import equal
+from marl_envs.objects.snapshot import Snapshot, equal
 from marl_envs_adapters._forwarding import Forwarding
 from marl_envs_adapters._info import declared_info
 from marl_envs_adapters._naming import describe_named
@@ -33,6 +33,7 @@ from marl_envs_adapters.vmas.scenario_info import ScenarioInfo
 from marl_envs_adapters.vmas.scenario_rng import ScenarioRng
 from marl_envs_adapters.vmas.skipping import repeat
 from marl_envs_adapters.vmas.spaces import Spaces
+from marl_envs_adapters.vmas.state import record
 from marl_envs_adapters.vmas.stepping import EagerStep
 
 # Asking torch about any tensor shows whether a function mode is active, such as the one that sets a default device.
@@ -73,8 +74,8 @@ class VmasEnv(Forwarding, me.EnvBase):
 
     natively_batched = True
     _info_may_grow = _flat = True
-    _opened = False
-    """Whether the constructor's reset has yet to be shown, as the start of the first episodes."""
+    _opened: Snapshot | None = None
+    """What a reset reads, for as long as the constructor's reset has yet to start the first episodes."""
 
     def __init__(
         self,
@@ -117,7 +118,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         if seed is not None:
             self.set_seed(seed)  # `make_world` may draw random numbers too.
         settings = {key: options.pop(key) for key in building.SIMULATOR_OPTIONS if key in options}
-        with _own_defaults(self.device), FirstReset() as first_reset:
+        with _own_defaults(self.device), FirstReset(seed is not None) as first_reset:
             with building.checked_keywords(scenario, options, VmasEnv) as keywords:
                 with self._stream.installed():
                     arguments = settings, keywords, reset_options, first_reset
@@ -129,7 +130,6 @@ class VmasEnv(Forwarding, me.EnvBase):
             self._eager.stack_infos(info.infos)  # This finds the info that must be left out.
             self._set_specs(sim)
             self._rewound = first_reset.rewind()
-        self._opened = first_reset.opens_episodes
         self._resets = Resets(self._eager, info)
         self._compiled: Any = CompiledStep(self._eager) if compile else None
         self._fused: FusedVmas | None = None
@@ -142,6 +142,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         self._finished({})
         self.unwrapped = sim
         self.set_reset_options(reset_options)
+        self._opened = record(info.find_for_reset()) if first_reset.opens_episodes else None
         if seed is not None:
             self.set_seed(seed)
 
@@ -262,8 +263,7 @@ class VmasEnv(Forwarding, me.EnvBase):
             return self._finished(self._fused.reset(tensordict["_reset",]))
         if options.keys() - private.reset_options(self.unwrapped).keys():
             building.require_reset_options(self.unwrapped.scenario, options)
-        opened, self._opened = self._opened and equal(options, private.reset_options(self.unwrapped)), False
-        if opened:
+        if self._opened is not None and self._takes_first_reset(options):
             self._stream.restart(rng.derived_seed(self._stream.seed, "opened"))  # Its seed's first draws may be spent.
             with self._stream.installed():
                 return self._finished(self._in_own_modes(observe, self._eager, self._scenario_info))
@@ -274,6 +274,18 @@ class VmasEnv(Forwarding, me.EnvBase):
             return self._finished(self._in_own_modes(self._resets.some, targets, self.shared_redraws))
         self._rewound = False
         return self._finished(self._in_own_modes(self._resets.everything))
+
+    def _takes_first_reset(self, options: dict[str, Any]) -> bool:
+        """Say whether the constructor's reset is still what a reset with `options` would give. It is offered once."""
+        opened, self._opened = self._opened, None
+        if opened and not opened.changes() and equal(options, private.reset_options(self.unwrapped)):
+            return True
+        warnings.warn(
+            f"A setting or a reset option of {self._name!r} has changed since the env was built, so the entries that "
+            "its constructor's reset took are skipped. Give them to the constructor instead.",
+            stacklevel=2,
+        )
+        return False
 
     def _trace_support(self) -> FusedVmas:
         return FusedVmas(self)
@@ -328,7 +340,7 @@ class VmasEnv(Forwarding, me.EnvBase):
         self._in_own_modes(saving.load, self._scenario_info, state["simulator"])
         self._stream.load_state_dict(state["stream"])
         self._in_own_modes(self._resets.load_state_dict, state["resets"])
-        self._rehearsed, self._opened, self._rewound = False, False, state["rewound"]
+        self._rehearsed, self._opened, self._rewound = False, None, state["rewound"]
         if self.compiled and state["stepped_aside"]:
             self._compiled.reason = state["stepped_aside"]
 

@@ -23,7 +23,11 @@ from marl_envs_adapters.vmas.state import Places, is_ours, walk
 # Instances of these classes, and of these packages' classes, keep their settings in tensors or plain attributes.
 _SIMPLE_CLASSES = (object, SimpleNamespace, argparse.Namespace, type(np.mean))
 _SIMPLE_PACKAGES = ("vmas", "torch", "abc", "_abc", "typing")
-_TAKING_AN_ITEM = ("__next__", "get_nowait", "recv")
+
+
+def is_channel(value: Any) -> bool:
+    """Say whether `value` is a queue or a pipe."""
+    return hasattr(kind := type(value), "recv") or (hasattr(kind, "put") and hasattr(kind, "empty"))
 
 
 class ScenarioReach(Reach):
@@ -108,8 +112,8 @@ class StateFinder:
     def iterators(self) -> list[Path]:
         """Return the paths of the iterators, queues and pipes that the scenario uses."""
         state = walk(self.sim, self.names, self.outside, self.names)
-        objects = {path: type(value) for path, place in state.items() if kind_of(value := place.get()) == "object"}
-        return [path for path, cls in objects.items() if any(hasattr(cls, name) for name in _TAKING_AN_ITEM)]
+        objects = {path: value for path, place in state.items() if kind_of(value := place.get()) == "object"}
+        return [path for path, value in objects.items() if hasattr(type(value), "__next__") or is_channel(value)]
 
     def unwatchable(self) -> Path | None:
         """Return the path of a library's object that a reset can read, and in which we would not see a change."""

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from marl_envs.objects.iterators import forked_iterators
 from marl_envs.objects.places import Path
 from marl_envs.objects.snapshot import differences, equal
-from marl_envs_adapters.vmas.iterators import forked_iterators
 from marl_envs_adapters.vmas.state import Places, record, tensors
 
 _SHAPE_ONLY = frozenset(

@@ -109,7 +109,7 @@ class FusedRollout(GraphCache):
     __setstate__ = load_state_dict
 
     @contextlib.contextmanager
-    def eager_step(self, loop: RolloutLoop) -> Iterator[None]:
+    def eager_step(self) -> Iterator[None]:
         """Return the context for a step that the caller takes because `play` has taken none."""
         if self.reason is not None:
             yield

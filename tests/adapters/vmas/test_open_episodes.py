@@ -1,8 +1,11 @@
 """A partial reset, or another env's extra steps under `frame_skip`, changes nothing of an episode."""
 
+import csv
 import functools
 import io
 import itertools
+import multiprocessing
+import pickle
 import queue
 import random
 import types
@@ -343,23 +346,49 @@ def test_the_first_items_of_any_iterator_reach_the_first_episodes(kind, hook):
 
 STREAMS = {
     "file": (lambda: io.StringIO("".join(f"{level}\n" for level in levels())), lambda self: int(next(self.items))),
+    "pickles": (lambda: io.BytesIO(b"".join(map(pickle.dumps, levels()))), lambda self: pickle.load(self.items)),
+    "csv": (lambda: csv.DictReader(map(str, levels()), ["level"]), lambda self: int(next(self.items)["level"])),
+    "between processes": (lambda: filled(multiprocessing.SimpleQueue()), lambda self: self.items.get()),
     "simple queue": (lambda: filled(queue.SimpleQueue()), lambda self: self.items.get()),
     "queue": (lambda: filled(queue.Queue()), lambda self: self.items.get()),
 }
 
 
 @pytest.mark.parametrize("kind", STREAMS)
-def test_a_reset_that_cannot_be_left_out_loses_no_entry_and_repeats_no_start(kind):
+@pytest.mark.parametrize("seed", [0, None])
+def test_a_reset_that_cannot_be_left_out_loses_no_entry_and_repeats_no_start(kind, seed):
     build, take = STREAMS[kind]
     runs = []
     for _ in range(2):
         scenario = taking("reset", take)
         scenario.items = build()
-        runs.append(VmasEnv(scenario, 3, max_steps=1, seed=0).rollout(4, break_when_any_done=False))
+        (env := VmasEnv(scenario, 3, max_steps=1, seed=seed)).set_seed(0)
+        runs.append(env.rollout(4, break_when_any_done=False))
         assert scenario.taken == [0, 1, 2, 3]
     starts = runs[0]["agents", "observation"]
     assert starts.equal(runs[1]["agents", "observation"])
     assert len(starts[0].unique(dim=0)) == 4
+
+
+def test_a_setting_that_changes_before_the_first_reset_takes_effect():
+    scenario = taking("reset", lambda self: self.scale * (1 + self.items.get()))
+    scenario.items, scenario.scale = filled(queue.SimpleQueue()), 1
+    env = VmasEnv(scenario, 3)
+    scenario.scale = 10
+    with pytest.warns(UserWarning, match="are skipped"):
+        env.reset()
+    assert scenario.taken == [1, 20]
+
+
+@pytest.mark.parametrize("kind", ["file", "queue"])
+def test_a_log_is_no_dataset(kind, tmp_path):
+    with (tmp_path / "log").open("a+") as file:
+        starts = []
+        for seed in (1, 2):
+            scenario = taking("reset", lambda self: self.log.write("reset") if self.log is file else self.log.put(1))
+            scenario.log = file if kind == "file" else queue.SimpleQueue()
+            starts.append(VmasEnv(scenario, 3).reset(seed=seed)["agents", "observation"])
+    assert not starts[0].equal(starts[1])
 
 
 def test_an_iterator_that_the_scenario_does_not_use_stays_in_its_place():
