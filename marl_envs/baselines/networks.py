@@ -104,8 +104,8 @@ def one_agent(policy: Any, agent: int) -> Any:
 def image_specs(specs: me.Composite, keys: list[Key], settings: Settings) -> dict[Key, tuple[torch.Size, Any]]:
     """Return the shape and the spec of each image under `keys`.
 
-    A grid has three axes, or four if it is a stack of frames, or two of bytes or bools. With the encoder "conv" every
-    grid and every matrix is an image, with "auto" a grid of at least 8 by 8, and with "mlp" none.
+    With the encoder "conv", every observation with two to four axes is an image, and with "mlp" none is. With "auto",
+    two of its last three axes must also be at least 8 long, and one with only two axes must hold bytes or bools.
     """
     images = {}
     for key in keys:

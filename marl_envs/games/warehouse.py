@@ -229,9 +229,9 @@ class Warehouse(Game[Floor, Rules]):
         return self._uniform(len(self._goals))
 
     def _deliver(self, draws: Tensor) -> Tensor:
-        """Pass the request of each shelf on a goal to another shelf. Return which robots delivered, `[B, robots]`.
+        """Deliver each requested shelf that is on a goal, and request another. Return who delivered, `[B, robots]`.
 
-        The goals take turns, so the first may request the shelf on the second, which then counts at once.
+        The goals are checked in order. If the newly requested shelf is on a later goal, it is delivered in this step.
         """
         world, cells = self.world, torch.arange(len(self._highway), dtype=torch.int32, device=self.device)
         delivered = torch.zeros_like(world.loaded)

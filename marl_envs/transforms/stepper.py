@@ -95,7 +95,7 @@ class TransformStepper(WrapperStepper):
         outcome = Outcome(results, inner)
         before = completion.opening_flags(specs, self.state, comebacks)
         if self._adds_flags or (before is not None and self._differs(before, inner.flags_before)):
-            outcome = self._with_own_ends(outcome, before or specs.no_flags, inner.flags_before)
+            outcome = self._with_own_ends(outcome, before or specs.no_flags)
         self.context.presence.step(self.state.acting, outcome.leaves, outcome.state, comebacks)
         if self.traits.can_lose_steps and LOST in results:
             self.context.presence.discount(to_host(results[LOST]))
@@ -110,7 +110,7 @@ class TransformStepper(WrapperStepper):
         outcome = Outcome(current, inner)
         flags = rules.restart(levels, self.state.flags, masks)
         if self._adds_flags or self._differs(flags, inner.flags):
-            outcome = self._with_own_ends(outcome, flags, inner.flags)
+            outcome = self._with_own_ends(outcome, flags)
         self.context.presence.reset(masks, outcome.leaves, outcome.state)
         touched = rules.touched_envs(levels, masks)
         kept = None if surely_full(touched) else as_tensor(~touched, self.specs.device)
@@ -128,10 +128,10 @@ class TransformStepper(WrapperStepper):
         ends = (flag for level in self.specs.levels.values() for flag in (level.terminated, level.truncated))
         return any(may_be_set(mine[flag] ^ theirs[flag]) for flag in ends)
 
-    def _with_own_ends(self, given: Outcome, mine: Flags, theirs: Flags) -> Outcome:
-        """Return the inner env's outcome with the ends, and the causes, that transforms set on earlier steps.
+    def _with_own_ends(self, given: Outcome, mine: Flags) -> Outcome:
+        """Add to the inner env's outcome the `terminated` and `truncated` flags that transforms set on earlier steps.
 
-        `mine` and `theirs` are this env's flags and the inner one's, as the step began or as the reset left them.
+        In a step, `mine` holds this env's flags from before that step. In a reset, it holds those from after it.
         """
         entry, (leaves, state) = self._entry, given
         flags = rules.keep_earlier_ends(entry.levels, mine, state.flags)

@@ -16,9 +16,10 @@ def require_env(env: object, bridge: str) -> None:
 
 
 class RespawnGuard:
-    """Refuses an env whose agents or teams respawn, from its specs or on the first step where one of them ends alone.
+    """Refuses an env in which an agent or a team would restart while its episode goes on.
 
-    A level that declares no flags ends only with its parent, unless a transform ends it.
+    A group or team that respawns is refused at once if it declares done flags. If it declares none, only a transform
+    can end it before its episode ends, so `check` refuses it on the step where that happens.
     """
 
     def __init__(self, specs: me.EnvSpecs, reason: str) -> None:
