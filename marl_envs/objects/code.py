@@ -257,10 +257,11 @@ def members(place: Place, reads: Callable[[str], bool] = _is_users) -> dict[Any,
     kind = kind_of(value)
     if kind == "namespace" and isinstance(value, type):
         for base in value.__mro__:
+            holder = Attributes(base)
             for name in list(vars(base)) if reads(module_of(base)) else ():
                 # An overridden method is still reached through `super()`.
                 label = name if name not in found else f"{base.__name__}.{name}"
-                found[label] = Place(Attributes(base), name, base)
+                found[label] = Place(holder, name, base)
     elif kind == "namespace" and reads(module_of(value)):
         found = {name: Place(own, name, value) for own in [attributes(value)] for name in list(own)}
     elif kind == "function" and reads(module_of(value)):
@@ -368,6 +369,8 @@ class Reach:
         self._reads, self._engine, self._named_only = reads, engine, named_only
         self._exhaustive = exhaustive
         self._waiting: dict[str, list[tuple[Path, Place]]] = defaultdict(list)
+        self._checked: dict[tuple[str, bool], int] = {}
+        """How many of those waiting under a name are known not to be due, without and with `by_computed_name`."""
         self._queue = deque(((name,), Place.of(root)) for name, root in roots.items())
         seen: dict[int, Any] = {}
         while (self._queue or self._release_named()) and len(self.places) < limit:
@@ -416,9 +419,11 @@ class Reach:
         for name, entries in list(self._waiting.items()):
             if name in self.names:
                 self._queue += self._waiting.pop(name)
-            elif due := [entry for entry in entries if self._is_due_unnamed(entry[1], computed)]:
-                self._waiting[name] = [entry for entry in entries if all(entry is not each for each in due)]
-                self._queue += due
+            elif (checked := self._checked.get((name, computed), 0)) < len(entries):
+                new, entries[checked:] = entries[checked:], []
+                for entry in new:
+                    (self._queue if self._is_due_unnamed(entry[1], computed) else entries).append(entry)
+                self._checked[name, computed] = len(entries)
         return bool(self._queue)
 
     def _is_due_unnamed(self, place: Place, computed: bool) -> bool:
