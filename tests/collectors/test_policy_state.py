@@ -471,10 +471,11 @@ def test_a_policy_that_only_writes_to_a_file_is_saved(tmp_path, mode):
 def test_a_policy_that_draws_from_an_iterator_is_refused_before_its_place_is_lost(make, take):
     numbers = make()
     collector = me.Collector(arena, policy := lambda td: hideouts.play(td, float(take(numbers))), frames_per_batch=4)
-    evaluations = (functools.partial(me.evaluate, arena, each) for each in (policy, lambda td: policy(td)))
-    for refused in (collector.state_dict, *evaluations):
-        with pytest.raises(RuntimeError, match=r"iterator policy\..*numbers"):
+    for refused in (collector.state_dict, lambda: me.evaluate(arena, policy)):
+        with pytest.raises(RuntimeError, match="iterator policy.numbers"):
             refused()
+    with pytest.raises(RuntimeError, match=r"iterator policy\.policy\.numbers"):
+        me.evaluate(arena, lambda td: policy(td))
     assert counts(next(collector)) == [0, 1]
 
 

@@ -73,7 +73,7 @@ ANY_NUMBER = by_name(
 ) | {
     "alpha": lambda a, b: torch.sub(a, b, alpha=2) + torch.add(a, 3, alpha=2),
     "scalars": lambda a, b: (3 - a) * 2 + (b > 0.5) + (a == 1) + b / 4,
-    "clamp": lambda a, b: a.clamp(1, 2) + a.clamp(min=0) + b.clamp(max=1),
+    "clamp": lambda a, b: a.clamp(-1, 2) + a.clamp(min=0) + b.clamp(max=1),
     "clamp by tensors": lambda a, b: a.clamp(b, b + 1),
     "where": lambda a, b: torch.where(a > b, a, 2),
     "remainder": lambda a, b: a % 3,
@@ -119,6 +119,8 @@ def test_integers(dtype):
         "first": lambda a, b: (a * b).argmax(1) + 20 * (a - b).min(1).indices,
         "masks": lambda a, b: ((a > 0) + (b > 0)) * ~(a > b) ^ ((a > 1) == (b > 1)),
     }
+    if not dtype.is_signed:  # The next test covers a negative bound.
+        functions["clamp"] = lambda a, b: a.clamp(1, 2) + a.clamp(min=0) + b.clamp(max=1)
     values = [0, 1, -1, 2, 3, -3, -4, 7, 100, torch.iinfo(dtype).max, torch.iinfo(dtype).min + 1]
     assert check(functions, *(each.to(dtype) for each in pairs(values, torch.int64))) == set()
 
