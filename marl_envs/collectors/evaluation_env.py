@@ -15,7 +15,7 @@ from marl_envs.collectors.base import open_collectors
 from marl_envs.collectors.collector import is_abandoned, steppers_in_play
 from marl_envs.collectors.dry_run import undisturbed
 from marl_envs.collectors.policy_paths import PolicyReach
-from marl_envs.collectors.policy_values import require_no_iterator
+from marl_envs.collectors.policy_values import require_no_iterator, used_iterators
 from marl_envs.envs import EnvBase
 from marl_envs.envs.checkpoint import SavedEnv
 from marl_envs.envs.declared import stepper_of
@@ -42,9 +42,11 @@ def evaluating(
     Running statistics are frozen, and replaced by `statistics` if those are given. The caller resets the env.
     """
     with contextlib.ExitStack() as stack:
-        if in_training := [collector.policy for collector in open_collectors]:
-            shared = PolicyReach(in_training).used.values()
-            require_no_iterator(PolicyReach(policy), "put back after an evaluation", {id(at.get()) for at in shared})
+        in_training = [collector.policy for collector in open_collectors]
+        if in_training and (iterators := used_iterators(PolicyReach(policy))):
+            trained = {id(place.get()) for place in PolicyReach(in_training).used.values()}
+            shared = [name for name, iterator in iterators.items() if id(iterator) in trained]
+            require_no_iterator(shared, "put back after an evaluation")
         stack.enter_context(undisturbed(policy, in_training))
         is_given = isinstance(env, EnvBase)
         env = env if isinstance(env, EnvBase) else stack.enter_context(built(env))

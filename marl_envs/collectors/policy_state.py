@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from marl_envs import rng, upgrade
 from marl_envs.collectors.policies import PolicyParts, is_pool, members
 from marl_envs.collectors.policy_paths import NotPartOfAPolicy, PolicyReach
-from marl_envs.collectors.policy_values import aliases_to_set, outlines, require_no_iterator
+from marl_envs.collectors.policy_values import aliases_to_set, outlines, require_no_iterator, used_iterators
 from marl_envs.collectors.watching import WeightWatcher
 from marl_envs.envs.policy import Policy, call_policy
 from marl_envs.objects.places import refill
@@ -77,7 +77,7 @@ class PolicyState(NotPartOfAPolicy):
                     'policy_state={"actor": network}.'
                 )
         if exact:
-            require_no_iterator(parts.reach, "saved")
+            require_no_iterator(used_iterators(parts.reach), "saved")
         return parts.state_dict(self.first)
 
     @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Container
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,7 @@ from marl_envs.collectors.policy_packing import Unpacker, pack
 from marl_envs.collectors.policy_paths import PolicyReach
 from marl_envs.objects.code import is_shared
 from marl_envs.objects.iterators import hides_position
-from marl_envs.objects.places import (
-    Place,
-    attributes,
-    inside_table,
-    is_plain,
-    kind_of,
-    parts,
-    refill,
-    walk,
-)
+from marl_envs.objects.places import Place, attributes, inside_table, is_plain, kind_of, parts, refill, walk
 from marl_envs.objects.snapshot import equal
 from marl_envs.saving import State
 
@@ -99,14 +90,18 @@ def _suits_any_batch(value: Any) -> bool:
     return isinstance(value, int | float | np.number)
 
 
-def require_no_iterator(reach: PolicyReach, action: str, among: Container[int] | None = None) -> None:
-    """Refuse a policy that uses an iterator whose position cannot be read. Only the ids `among` count, if given."""
-    for name, place in reach.used.items():
-        if hides_position(value := place.get()) and (among is None or id(value) in among):
-            raise RuntimeError(
-                f"The policy takes values from the iterator {name}, whose position cannot be {action}. "
-                "Keep a count in an integer instead, and index a list with it."
-            )
+def used_iterators(reach: PolicyReach) -> dict[str, Any]:
+    """Return, by name, the iterators that the policy uses and whose position cannot be read, such as generators."""
+    return {name: value for name, place in reach.used.items() if hides_position(value := place.get())}
+
+
+def require_no_iterator(names: Iterable[str], action: str) -> None:
+    """Refuse the policy if `names` has any of its `used_iterators`."""
+    for name in names:
+        raise RuntimeError(
+            f"The policy takes values from the iterator {name}, whose position cannot be {action}. "
+            "Keep a count in an integer instead, and index a list with it."
+        )
 
 
 def _outline(value: Any) -> Any:

@@ -420,10 +420,14 @@ class Reach:
             if name in self.names:
                 self._queue += self._waiting.pop(name)
             elif (checked := self._checked.get((name, computed), 0)) < len(entries):
-                new, entries[checked:] = entries[checked:], []
-                for entry in new:
-                    (self._queue if self._is_due_unnamed(entry[1], computed) else entries).append(entry)
-                self._checked[name, computed] = len(entries)
+                waiting = entries[:checked]
+                for entry in entries[checked:]:
+                    if self._is_due_unnamed(entry[1], computed):
+                        self._queue.append(entry)
+                    else:
+                        waiting.append(entry)
+                self._waiting[name] = waiting
+                self._checked[name, computed] = len(waiting)
         return bool(self._queue)
 
     def _is_due_unnamed(self, place: Place, computed: bool) -> bool:

@@ -60,6 +60,13 @@ class _Fork:
         self.rest = self._buffered
         return item
 
+    def put_back(self, place: Place, method: str | None) -> None:
+        _put(place, self.rest, method)
+
+
+def _put(place: Place, iterator: Any, method: str | None) -> None:
+    place.set(getattr(iterator, method) if method else iterator)
+
 
 @contextlib.contextmanager
 def forked_iterators(snapshot: Snapshot) -> Iterator[None]:
@@ -70,24 +77,19 @@ def forked_iterators(snapshot: Snapshot) -> Iterator[None]:
     """
     iterators = {cls for cls in set(map(type, snapshot.values.values())) if hasattr(cls, "__next__")}
     forks = dict[int, _Fork]()
-
-    def put(place: Place, iterator: Any, method: str | None) -> None:
-        place.set(getattr(iterator, method) if method else iterator)
-
-    def put_back(place: Place, fork: _Fork, method: str | None) -> None:
-        put(place, fork.rest, method)
-
     with contextlib.ExitStack() as afterwards:
         for path, held in snapshot.values.items() if iterators else ():
             method = held.__name__ if type(held) is MethodWrapperType else None  # It is like `count().__next__`.
             source, place = held.__self__ if method else held, snapshot.places[path]
             is_forked = type(source) in iterators and _is_native(source) and not isinstance(source, io.IOBase)
             if is_forked and place.key != "__self__":  # A method cannot be bound to another object.
-                fork = forks.setdefault(id(source), _Fork(source))
+                if id(source) not in forks:
+                    forks[id(source)] = _Fork(source)
+                fork = forks[id(source)]
                 try:
-                    put(place, fork.trial, method)
+                    _put(place, fork.trial, method)
                 except AttributeError:
                     raise TypeError(f"Keep the iterator {show(path)} in an attribute: a trial may use it up.") from None
                 snapshot.values[path] = place.get()
-                afterwards.callback(put_back, place, fork, method)
+                afterwards.callback(fork.put_back, place, method)
         yield

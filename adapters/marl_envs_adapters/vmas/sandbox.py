@@ -95,7 +95,8 @@ class Sandbox:
     def __enter__(self) -> "Sandbox":
         self.places = self._find()
         self.originals = tensors(self.places)
-        self._before, self._forks = record(self.places, with_tensors=False), contextlib.ExitStack()
+        self._before = record(self.places, with_tensors=False)
+        self._forks = contextlib.ExitStack()
         self._forks.enter_context(forked_iterators(self._before))
         # Parameters stay in their places, because an optimiser knows them by identity.
         self._copies = _copies({at: each for at, each in self.originals.items() if type(each) in (Tensor, _Untouched)})
